@@ -1,0 +1,52 @@
+"""The straight path from noise (t = 0) to data (t = 1), and the loss that learns it (Sections 3.1 to 3.3).
+
+A state is one tensor, (B, 1+N, C): the [CLS] token, then N patch tokens.
+"""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+Net = Callable[[Tensor, Tensor, Tensor], Tensor]  # (z, t, y) -> prediction, shaped like z
+T_EPS = 0.05  # floor of 1 - t wherever we divide by it; it caps the loss weight at 400
+T_EDGE = 1e-3  # shifted training times stay this far from 0 and 1
+
+
+def shift_for(patches: int, channels: int) -> float:
+    """More dimensions need more noise to hide the same picture (Sec. 3.3). RiT-XL has 4.9."""
+    return math.sqrt(patches * channels / 4096)
+
+
+def time_shift(u: Tensor, shift: float) -> Tensor:
+    """Bend [0, 1] towards noise: 1/2 goes to 1 / (1 + shift)."""
+    return u / (u + shift * (1 - u))
+
+
+def training_times(u: Tensor, shift: float, schedule: str = "shifted") -> Tensor:
+    """Turn uniform draws into logit-normal times."""
+    normal = torch.special.ndtri(u)
+    if schedule == "logit_normal":  # Table 3's baseline: JiT's schedule for pixels, with median 0.31
+        return torch.sigmoid(-0.8 + 0.8 * normal)
+    return time_shift(torch.sigmoid(-normal), shift).clamp(T_EDGE, 1 - T_EDGE)
+
+
+def to_velocity(output: Tensor, z: Tensor, t: Tensor, prediction: str = "x") -> Tensor:
+    """The velocity that takes z to the predicted clean features in the time that is left."""
+    if prediction == "v":  # Table 2's baseline: the network outputs the velocity itself
+        return output
+    return (output - z) / (1 - t[:, None, None]).clamp_min(T_EPS)
+
+
+def flow_loss(
+    net: Net, x: Tensor, y: Tensor, t: Tensor, noise: Tensor, cls_weight: float, prediction: str = "x"
+) -> Tensor:
+    """Predict x, pay for the error in velocity (Eq. 2; the [CLS] term is Sec. 3.2).
+
+    x, noise: (B, 1+N, C).  y, t: (B,).
+    """
+    z = torch.lerp(noise, x, t[:, None, None])  # t x + (1 - t) noise
+    error = to_velocity(net(z, t, y), z, t, prediction) - to_velocity(x, z, t)
+    per_token = error.square().mean(dim=(0, 2))  # (1+N,)
+    return per_token[1:].mean() + cls_weight * per_token[0]
