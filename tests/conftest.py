@@ -1,0 +1,28 @@
+import pytest
+from helpers import call, clustered_cache, make_photos
+
+import decode
+import encode
+import train
+
+
+@pytest.fixture(autouse=True)
+def own_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def cache(tmp_path):
+    clustered_cache(tmp_path / "cache")
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def pipeline(tmp_path_factory):
+    """photos/, cache/ and run/ at 32 pixels, through the real DINOv2. Tests only read it."""
+    root = tmp_path_factory.mktemp("pipeline")
+    make_photos(root / "photos", {"cats": 12, "dogs": 10, "$x^$": 2})
+    call(encode, "--images", root / "photos", "--out", root / "cache", "--size", 32)
+    call(decode, "--cache", root / "cache", "--steps", 10, "--width", 32)
+    call(train, "--cache", root / "cache", "--out", root / "run", "--model", "nano", "--batch", 8, "--steps", 10)
+    return root

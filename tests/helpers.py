@@ -1,0 +1,100 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+import tyro
+from PIL import Image
+
+from data import CacheWriter
+from model import RiT, Shape
+
+ROOT = Path(__file__).parent.parent
+GOLDEN = ROOT / "tests/golden"
+TINY = GOLDEN / "rit_tiny_checkpoint.pth"
+TINY_STATS = GOLDEN / "normalization_stats_tiny.pt"
+TINY_DECODER = GOLDEN / "rae_decoder_tiny.pt"
+OFFICIAL = ["--ckpt", TINY, "--stats", TINY_STATS, "--decoder", TINY_DECODER]
+TINY_ENCODER = "an encoder of width 24"
+CPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def call(script, *flags):
+    """A script's main, from flags, in this process."""
+    return script.main(tyro.cli(script.Config, args=[str(flag) for flag in flags]))
+
+
+def command(script, *flags, processes=1):
+    launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}", "--"]
+    return [sys.executable, *(launcher if processes > 1 else []), str(ROOT / script), *map(str, flags)]
+
+
+def launch(script, *flags, processes=1, env=None, check=True, **options):
+    environment = os.environ | (CPU if processes > 1 else {}) | (env or {})
+    line = command(script, *flags, processes=processes)
+    done = subprocess.run(line, capture_output=True, text=True, env=environment, timeout=300, **options)
+    if not check:
+        return done
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def picture(seed, height=40, width=48):
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 5, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def make_photos(folder, counts):
+    for y, (name, count) in enumerate(counts.items()):
+        (folder / name).mkdir(parents=True)
+        for i in range(count):
+            picture([y, i]).save(folder / name / f"{i:03}.png")
+    return folder
+
+
+def write_cache(folder, features, labels, classes, encoder=TINY_ENCODER):
+    """A cache of made-up features, (n, views, 17, C), through the product's writer."""
+    plan = {"encoder": encoder, "size": 64, "flip": features.shape[1] == 2, "shape": list(features.shape[1:])}
+    writer = CacheWriter(folder, plan | {"source": "nowhere", "fingerprint": ""}, len(features))
+    writer.begin()
+    for shard, rows in enumerate(writer.shards):
+        part = slice(rows.start, rows.stop)
+        writer.write(shard, [(features[part], labels[part], features[part])], [])
+    writer.finish(classes)
+    return folder
+
+
+def clustered_cache(folder, classes=("ash", "birch", "cedar"), each=20, seed=0):
+    """Each class is a tight cloud around a random centre. Returns the centres, (classes, 17, 24)."""
+    generator = torch.Generator().manual_seed(seed)
+    centres = torch.randn(len(classes), 1, 24, generator=generator).expand(-1, 17, -1)
+    labels = torch.arange(len(classes)).repeat_interleave(each)
+    features = centres[labels][:, None] + 0.2 * torch.randn(len(labels), 2, 17, 24, generator=generator)
+    write_cache(folder, features, labels, list(classes))
+    return centres
+
+
+def random_model(seed=0, **changes):
+    """A fresh RiT outputs zero, so every weight is redrawn."""
+    torch.manual_seed(seed)
+    sizes = {
+        "channels": 12,
+        "grid": 4,
+        "classes": 3,
+        "depth": 4,
+        "width": 32,
+        "heads": 2,
+        "context": 2,
+        "context_start": 1,
+    }
+    model = RiT(Shape(**sizes | changes))
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.15)
+    return model

@@ -1,0 +1,161 @@
+"""Photo folders as people really have them."""
+
+import struct
+import unicodedata
+import zlib
+from pathlib import Path
+
+import numpy as np
+import pillow_heif
+import pytest
+from helpers import make_photos, picture
+from PIL import Image
+
+import images
+from images import Images
+from runtime import UserError
+
+
+def loaded(image, name, **options):
+    folder = Path(name + ".folder")
+    folder.mkdir()
+    image.save(folder / name, **options)
+    return Images(folder).read([0], 32)[1][0].numpy().astype(int)
+
+
+def names(found):
+    return ["/".join(parts) for parts, _ in found.files]
+
+
+STORED = {  # how a camera stores an upright array under each EXIF orientation
+    1: lambda a: a,
+    2: lambda a: a[:, ::-1],
+    3: lambda a: a[::-1, ::-1],
+    4: lambda a: a[::-1],
+    5: lambda a: a.swapaxes(0, 1),
+    6: lambda a: np.rot90(a),
+    7: lambda a: a[::-1, ::-1].swapaxes(0, 1),
+    8: lambda a: np.rot90(a, -1),
+}
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "tif", "webp"])
+@pytest.mark.parametrize("orientation", STORED)
+def test_every_orientation_loads_upright(orientation, suffix):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    turned = Image.fromarray(STORED[orientation](np.asarray(picture(0))))
+    quality = {} if suffix == "tif" else {"quality": 98}
+    assert np.abs(loaded(turned, f"a.{suffix}", exif=exif, **quality) - loaded(picture(0), "b.png")).mean() < 5
+
+
+def twins():
+    colour = picture(1)
+    grey, palette = colour.convert("L"), colour.quantize(64)
+    deep = np.asarray(grey).astype(np.uint16) * 257
+    alpha = np.where(np.arange(48) < 20, 0, 255).astype(np.uint8) * np.ones((40, 1), np.uint8)
+    on_white = Image.fromarray(np.where(alpha[..., None], colour, 255).astype(np.uint8))
+    return {
+        "16-bit.png": (Image.fromarray(deep), grey),
+        "16-bit.tif": (Image.fromarray(deep.astype(">u2")), grey),
+        "float.tif": (Image.fromarray(np.asarray(grey, np.float32) / 255), grey),
+        "grey.png": (grey, grey),
+        "palette.png": (palette, palette),
+        "cmyk.tif": (colour.convert("CMYK"), colour),
+        "alpha.png": (Image.fromarray(np.dstack([colour, alpha])), on_white),
+    }
+
+
+@pytest.mark.parametrize("name", twins())
+def test_unusual_modes_load_like_their_rgb_twin(name):
+    image, twin = twins()[name]
+    assert np.array_equal(loaded(image, name), loaded(twin.convert("RGB"), "twin.png"))
+
+
+def test_files_are_found_once_in_a_portable_order(tmp_path):
+    root, decomposed = tmp_path / "photos", unicodedata.normalize("NFD", "été")
+    files = ["B/1.JPG", "B/deep/er/2.jpeg", "a b/3.webp", "a b/4.tif", f"{decomposed}/5.bmp", "../outside/6.png"]
+    for name in [*files, "__MACOSX/B/7.png", ".ipynb_checkpoints/8.png", "B/._1.jpg"]:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        picture(0).save(root / name)
+    (root / "notes").mkdir()
+    for name in (".DS_Store", "notes/todo.txt", "B/Thumbs.db"):
+        (root / name).write_text("x")
+    for link, target in {"linked": "../outside", "A": "B", "B/loop": "..", "a b/again.JPG": "../B/1.JPG"}.items():
+        (root / link).symlink_to(target)
+    found = Images(root)
+    assert names(found) == [*files[:4], "linked/6.png", "été/5.bmp"]
+    assert found.classes == ["B", "a b", "linked", "été"]
+    assert found.labels.tolist() == [0, 0, 1, 1, 2, 3]
+    assert found.read(range(6), 16)[0] == list(range(6))
+
+
+def test_a_flat_folder_is_one_class_and_loose_images_are_announced(tmp_path, capsys):
+    root = make_photos(tmp_path / "all", {"cats": 2})
+    assert Images(root / "cats").classes == ["cats"]
+    picture(0).save(root / "stray.png")
+    assert Images(root).classes == ["all", "cats"]
+    assert "beside the class folders" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("splits", [("train", "val"), ("Train", "test", "extra"), ("train",)])
+def test_splits_are_not_classes(tmp_path, splits):
+    with pytest.raises(UserError, match="data splits"):
+        Images(make_photos(tmp_path / "set", {f"{split}/cats": 1 for split in splits}))
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    assert Images(make_photos(tmp_path / "set", {"bus": 1, "train": 1})).classes == ["bus", "train"]
+
+
+def test_damaged_and_absurd_images_are_named_and_skipped(tmp_path, capsys):
+    root = make_photos(tmp_path / "photos", {"a": 5})
+    whole = (root / "a/000.png").read_bytes()
+    header = b"IHDR" + struct.pack(">II", 60_000, 60_000) + whole[24:29]
+    (root / "a/001.png").write_bytes(whole[: len(whole) // 2])
+    (root / "a/002.png").write_bytes(b"")
+    (root / "a/003.png").write_bytes(whole[:12] + header + struct.pack(">I", zlib.crc32(header)) + whole[33:])
+    (root / "a/dangling.png").symlink_to("gone.png")
+    Image.new("L", (1, 600_000)).save(root / "a/thin.png")
+    found = Images(root)
+    assert found.read(range(7), 32)[0] == [0, 4]
+    assert sorted(Path(p).stem for p in found.skipped) == ["001", "002", "003", "dangling", "thin"]
+    assert "003.png: it has over 500,000,000 pixels" in capsys.readouterr().err
+
+
+def test_heic_is_read_with_the_extra_and_counted_without(tmp_path, monkeypatch, capsys):
+    pillow_heif.from_pillow(picture(0)).save(tmp_path / "IMG.HEIC", quality=95)
+    phone = Images(tmp_path).read([0], 32)[1][0].numpy()
+    monkeypatch.setattr(images, "find_spec", lambda name: None)
+    monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
+    found = Images(tmp_path)
+    assert found.read([0], 32)[0] == [] and len(found.skipped) == 1
+    assert "pip install pillow-heif" in capsys.readouterr().err
+    assert np.abs(phone - loaded(picture(0), "b.png")).mean() < 6
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+@pytest.mark.parametrize("channels", [(), (1,), (3,)])
+def test_npz_rows_and_labels(save, channels):
+    data = np.random.default_rng(0).integers(0, 256, (5, 16, 16, *channels), dtype=np.uint8)
+    save("set.npz", data, np.array([10, 2, 2, 10, 7]))
+    found = Images(Path("set.npz"))
+    assert [found.classes[y] for y in found.labels] == ["10", "2", "2", "10", "7"]
+    expected = np.broadcast_to(data.reshape(5, 16, 16, -1), (5, 16, 16, 3))
+    assert np.array_equal(found.read([4, 1], 16)[1], expected[[4, 1]])
+
+
+@pytest.mark.parametrize(
+    "arrays, cause",
+    [
+        ({"images": np.zeros((2, 8, 8, 3))}, "uint8"),
+        ({"images": np.zeros((2, 3, 8, 8), np.uint8)}, "height, width"),
+        ({"photos": np.zeros((2, 8, 8), np.uint8)}, "no array named"),
+        ({"images": np.zeros((2, 8, 8), np.uint8), "labels": [1]}, "2 images but 1 labels"),
+        ({"images": np.zeros((2, 8, 8), np.uint8), "labels": [0, 5], "classes": ["a"]}, "index distinct classes"),
+    ],
+)
+def test_a_wrong_npz_names_the_cause(arrays, cause):
+    np.savez("set.npz", **arrays)
+    with pytest.raises(UserError, match=cause):
+        Images(Path("set.npz"))

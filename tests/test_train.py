@@ -1,0 +1,239 @@
+import json
+import os
+import random
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from helpers import CPU, TINY, TINY_STATS, call, clustered_cache, command, contents, launch, random_model, write_cache
+from safetensors.torch import load_file
+
+import checkpoint
+import flow
+import monitor
+import sample
+import train
+import trainer
+from checkpoint import STATE, Spec
+from data import Cache
+from runtime import UserError, read_tensors
+
+NANO = "--model", "nano", "--batch", 8
+
+
+def saved_step(run):
+    return read_tensors(Path(run) / STATE, "none")[1]["step"] if (Path(run) / STATE).exists() else 0
+
+
+def start_until(step, *flags):
+    job = subprocess.Popen(command("train.py", *flags), stderr=subprocess.DEVNULL, env=os.environ | CPU)
+    while not step() and job.poll() is None:
+        time.sleep(0.01)
+    return job
+
+
+def assert_same_training(run, other):
+    """Adam's first moment is linear in the gradients, so it shows a wrong scale that the weights would hide."""
+    for prefix, tolerance in (("adam.", 1e-6), ("raw.", 2e-4)):
+        a, b = (read_tensors(Path(folder) / STATE, prefix)[0] for folder in (run, other))
+        torch.testing.assert_close(a, b, atol=tolerance, rtol=1e-3)
+
+
+def agreement(run, centres, *flags):
+    out = call(sample, "--ckpt", run, "--latents", "--steps", 6, "--num", 30, *flags)["out"]
+    raw = checkpoint.load(run).stats.restore(torch.from_numpy(np.load(out / "latents.npy")))
+    distances = torch.cdist(raw[:, 1:].mean(1), centres[:, 0])
+    return (distances.argmin(1) == torch.arange(30) % len(centres)).float().mean()
+
+
+def test_defaults_are_the_papers_recipe():
+    config = train.Config()
+    assert (config.model, config.batch, config.cls_weight, config.decay) == ("xl", 1536, 0.2, False)
+    assert train.default_lr(1536, 1152) == pytest.approx(3e-4)
+    assert [train.lr_factor(step, 1000, 100, False) for step in (49, 99, 999)] == [0.5, 1, 1]
+
+
+def test_the_unshifted_schedule_is_logit_normal():
+    u = torch.linspace(0.01, 0.99, 20)
+    expected = scipy.stats.norm(-0.8, 0.8).ppf(u)
+    np.testing.assert_allclose(flow.training_times(u, 4.9, "logit_normal").logit(), expected, atol=1e-5)
+
+
+def test_each_epoch_sees_every_image_once_with_flips_and_dropped_labels(tmp_path):
+    features = (torch.arange(50.0)[:, None] + torch.tensor([0, 0.5]))[..., None, None].expand(-1, -1, 17, 24)
+    cache = Cache(write_cache(tmp_path / "cache", features, torch.arange(50) % 2, ["even", "odd"]))
+    batches = [batch for step in range(100) for batch in trainer.draw(cache, np.arange(50), step, 20, 7, seed=0)]
+    seen, y = torch.cat([b.features[:, 0, 0] for b in batches]), torch.cat([b.y for b in batches])
+    epochs = seen.long().view(40, 50)
+    assert (epochs.sort().values == torch.arange(50)).all() and not torch.equal(epochs[0], epochs[1])
+    assert (seen.frac() > 0).float().mean() == pytest.approx(0.5, abs=0.04)
+    assert (y == 2).float().mean() == pytest.approx(0.1, abs=0.02)
+    assert torch.equal(y[y < 2], seen.long()[y < 2] % 2)
+
+
+def test_an_update_is_clipped_adam_and_both_averages(cache):
+    cache, model, twin = Cache(cache), random_model(channels=24), random_model(channels=24)
+    objective = trainer.Objective(Spec(model.shape, cache.classes, "", 64, 1.0), cache.stats)
+    ours, adam = trainer.Trainer(model, objective), torch.optim.Adam(twin.parameters(), 0.01, (0.9, 0.95))
+    ours.step, averages = 10**6, {0.9999: twin.labels.detach().double(), 0.9996: twin.labels.detach().double()}
+    for step in range(3):
+        batches = trainer.draw(cache, np.arange(60), step, 8, 8, 0)
+        assert ours.update(batches, 8, 0.01)[1] > 1  # so clipping acts
+        objective(twin, batches[0]).backward()
+        torch.nn.utils.clip_grad_norm_(twin.parameters(), 1)
+        adam.step()
+        adam.zero_grad()
+        averages = {decay: decay * mean + (1 - decay) * twin.labels.detach() for decay, mean in averages.items()}
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
+    for name, mean in zip(("ema", "ema2"), averages.values(), strict=True):
+        torch.testing.assert_close(ours.averages[name].labels, mean.float(), atol=2e-7, rtol=0)
+
+
+def test_a_short_run_with_a_small_batch_learns_by_default(capsys):
+    centres = clustered_cache(Path("cache"), each=50)
+    call(train, *NANO, "--steps", 400, "--eval-every", 50)
+    assert "learning rate 8.0e-04" in capsys.readouterr().err
+    records = [json.loads(line) for line in Path("out/run/metrics.jsonl").read_text().splitlines()]
+    assert records[-1]["validation_loss"] < 0.5 * records[0]["validation_loss"]
+    assert agreement("out/run", centres) > 0.9
+
+
+def test_validation_is_held_out_and_its_noise_is_fixed(cache):
+    labels = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [120, 50, 3]))
+    training, held_out = monitor.split(labels)
+    assert sorted(labels[held_out]) == [0, 0, 1] and sorted([*training, *held_out]) == list(range(173))
+    call(train, *NANO, "--steps", 2, "--eval-every", 1, "--lr", 1e-9)
+    first, second = map(json.loads, Path("out/run/metrics.jsonl").read_text().splitlines())
+    assert first["validation_loss"] == pytest.approx(second["validation_loss"], rel=1e-5)
+    assert first["loss"] != pytest.approx(second["loss"], rel=1e-3)
+
+
+def test_a_run_has_a_plot_and_previews_and_samples_anywhere(pipeline):
+    assert {"loss.png", "previews/0000010.png", "decoder.safetensors"} <= set(contents(pipeline / "run"))
+    shutil.copytree(pipeline / "run", "out/moved")
+    assert call(sample, "--steps", 2)["ckpt"] == "out/moved"
+
+
+def test_accumulation_checkpointing_and_processes_give_the_same_update(cache, monkeypatch):
+    flags = *NANO, "--steps", 4, "--lr", 1e-4, "--out"
+    call(train, *flags, "whole")
+    call(train, *flags, "accumulated", "--micro-batch", 3, "--checkpoint-activations")
+    assert_same_training("whole", "accumulated")
+    launch("train.py", *flags, "parallel", "--micro-batch", 3, processes=2)
+    assert_same_training("whole", "parallel")
+    for run in ("whole", "parallel"):  # and then on one process
+        assert call(train, *NANO, "--steps", 6, "--out", run)["step"] == 6
+    assert_same_training("whole", "parallel")
+    logged = [json.loads(Path(run, "metrics.jsonl").read_text().splitlines()[0]) for run in ("whole", "parallel")]
+    assert logged[0] == pytest.approx(logged[1], rel=1e-4)  # clipping hides the gradient's scale; its norm does not
+
+
+def test_kills_and_sigterm_end_bit_identical(cache):
+    flags, rng = (*NANO, "--steps", 60, "--save-every", 2, "--out"), random.Random(0)
+    launch("train.py", *flags, "whole", env=CPU)
+    for while_saving in (False, True, False):
+        job = start_until(lambda start=saved_step("killed"): saved_step("killed") > start, *flags, "killed")  # noqa: B008
+        time.sleep(rng.uniform(0, 0.1))
+        while while_saving and job.poll() is None and not Path(f"killed/.{STATE}.partial").exists():
+            time.sleep(0.001)
+        job.kill()
+        assert job.wait() == -signal.SIGKILL
+    launch("train.py", *flags, "killed", env=CPU)
+    ours, theirs = contents(Path("killed")), contents(Path("whole"))
+    assert ours.keys() == theirs.keys() and all(ours[name] == theirs[name] for name in (STATE, "metrics.jsonl"))
+
+    flags = *NANO, "--steps", 60, "--eval-every", 5, "--out", "terminated"
+    job = start_until(Path("terminated/loss.png").exists, *flags)
+    job.terminate()
+    assert job.wait() == 143 and 5 <= saved_step("terminated") < 60
+    launch("train.py", *flags, env=CPU)
+    torch.testing.assert_close(load_file(f"terminated/{STATE}"), load_file(f"whole/{STATE}"), atol=0, rtol=0)
+
+
+def test_a_failed_save_leaves_the_previous_checkpoint(cache):
+    call(train, *NANO, "--steps", 2)
+    before = contents(Path("out/run"))
+
+    def little_room():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (len(before[STATE]) // 2,) * 2)
+
+    done = launch("train.py", *NANO, "--steps", 4, check=False, preexec_fn=little_room)
+    assert done.returncode == 1 and "could not write" in done.stderr and "Traceback" not in done.stderr
+    after = contents(Path("out/run"))
+    assert after.keys() == before.keys() and after[STATE] == before[STATE]
+    assert call(train, *NANO, "--steps", 4)["step"] == 4
+
+
+@pytest.mark.parametrize(
+    "flags, cause",
+    [
+        (["--batch", 4], "batch 8, not 4"),
+        (["--model", "s"], "model nano, not s"),
+        (["--seed", 1], "seed 0, not 1"),
+        (["--cache", "other"], "cache of other images"),
+        (["--cache", "base"], "not dinov2-b"),
+    ],
+)
+def test_a_changed_resume_is_refused_and_changes_nothing(cache, flags, cause):
+    clustered_cache(Path("other"), seed=1)
+    write_cache(Path("base"), torch.ones(2, 1, 17, 24), torch.zeros(2).long(), ["a"], "dinov2-b")
+    call(train, *NANO, "--steps", 1)
+    before = contents(Path("out"))
+    with pytest.raises(UserError, match=cause):
+        call(train, *NANO, "--steps", 2, *flags)
+    assert contents(Path("out")) == before
+
+
+def test_a_nan_on_one_process_stops_all_and_spares_the_checkpoint(cache):
+    call(train, *NANO, "--steps", 1)
+    before = Path("out/run", STATE).read_bytes()
+    row = trainer.epoch_order(60, 0, 0)[15]  # the second step's last sample, which the second process reads
+    np.memmap(cache / "features-000.bin", np.float16, "r+", shape=(60, 2, 17, 24))[row] = np.nan
+    done = launch("train.py", *NANO, "--steps", 5, "--save-every", 1, processes=2, check=False)
+    assert done.returncode != 0 and "non-finite by step 2" in done.stderr
+    assert Path("out/run", STATE).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [["--prediction", "v"], ["--no-standardize"], ["--schedule", "logit_normal"], ["--cls-weight", 0.4], ["--no-cls"]],
+)
+def test_each_ablation_changes_training_and_samples(flags):
+    clustered_cache(Path("cache"), classes=["only"], each=3)  # also: one class, and fewer images than a batch
+    plain, changed = (
+        call(train, *NANO, "--steps", 2, "--out", out, *extra) for out, extra in (("a", []), ("b", flags))
+    )
+    assert changed["loss"] != pytest.approx(plain["loss"], rel=1e-3)
+    assert np.isfinite(np.load(call(sample, "--ckpt", "b", "--latents", "--steps", 2)["out"] / "latents.npy")).all()
+
+
+def test_fine_tuning_keeps_the_null_row_and_the_statistics(cache):
+    call(train, "--init-from", TINY, "--stats", TINY_STATS, "--batch", 8, "--steps", 1, "--lr", 1e-9)
+    source, tuned = checkpoint.load(str(TINY), stats=TINY_STATS), checkpoint.load("out/run")
+    assert tuned.spec.classes == ["ash", "birch", "cedar"] and tuned.model.labels.shape == (4, 40)
+    torch.testing.assert_close(tuned.model.labels[-1], source.model.labels[-1])
+    torch.testing.assert_close(tuned.model.blocks.state_dict(), source.model.blocks.state_dict())
+    torch.testing.assert_close(vars(tuned.stats), vars(source.stats))
+    assert saved_step("out/run") == 1 and load_file(f"out/run/{STATE}")["adam.labels.step"] == 1
+
+
+def test_fine_tuning_an_official_checkpoint_learns_three_new_classes():
+    centres = clustered_cache(Path("cache"))
+    flags = "--init-from", TINY, "--stats", TINY_STATS, "--batch", 16
+    call(train, *flags, "--steps", 1, "--out", "before")
+    call(train, *flags, "--steps", 600, "--out", "after")
+    assert agreement("before", centres) < 0.7
+    assert agreement("after", centres, "--classes", "ash", "birch", "cedar") > 0.95
+
+
+def test_fine_tuning_on_another_encoders_cache_is_refused(pipeline):
+    with pytest.raises(UserError, match="the cache has dinov2-s at 32"):
+        call(train, "--cache", pipeline / "cache", "--init-from", TINY, "--stats", TINY_STATS)
+    assert not Path("out").exists()

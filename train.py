@@ -1,0 +1,225 @@
+"""Train RiT on a feature cache. With no flags this is the paper's RiT-XL recipe; the same command resumes.
+
+torchrun --nproc_per_node=8 train.py
+python train.py --model s --batch 64 --steps 5000
+"""
+
+import math
+import signal
+import sys
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from threading import Event
+from typing import Any, Literal
+
+import torch
+
+import checkpoint
+import decode
+import flow
+import released
+import runtime
+from checkpoint import PAPER_GUIDANCE, STATE, Checkpoint, Spec
+from data import VARIANCE_EPS, Cache, Stats
+from model import SIZES, RiT, Shape
+from monitor import Monitor, split
+from runtime import RANK, WORLD, read_tensors, reading, require, require_at_least, say, write_tensors
+from trainer import Objective, Trainer, draw, fitting_micro_batch
+
+PAPER_EPOCHS, WARMUP_EPOCHS, LOG_EVERY = 800, 5, 50
+INHERITED = ("model", "prediction", "cls", "standardize", "label_std")  # fine-tuning takes these from its source
+FIXED = (*INHERITED, "init_from", "batch", "seed", "decay", "schedule", "shift", "cls_weight")  # for a run's life
+
+
+@dataclass
+class Config:
+    cache: Path = Path("cache")
+    out: Path = Path("out/run")
+    model: str = "xl"
+    """nano, xs, s, b, l or xl."""
+    init_from: str | None = None
+    """Fine-tune a run, an official .pth, or rit-xl."""
+    stats: Path | None = None
+    """An official checkpoint's normalization_stats.pt, instead of a download."""
+    decoder: Path | None = None
+    """A decoder for the previews, instead of the cache's or the released one."""
+    steps: int | None = None
+    epochs: int | None = None
+    """Default: 800."""
+    batch: int = 1536
+    """Images in an update, over all processes."""
+    micro_batch: int | None = None
+    """Images in a forward pass; the rest is accumulated. Default: what should fit in memory."""
+    checkpoint_activations: bool = False
+    """Recompute activations in the backward pass: far less memory for a third more work."""
+    lr: float | None = None
+    """Default: the paper's 5e-5 x batch / 256, but at least 1e-4, and more for narrow models."""
+    decay: bool = False
+    """Lower the learning rate to zero over the second half. The paper holds it constant."""
+    seed: int = 0
+    save_every: int = 1000
+    eval_every: int = 500
+    """Steps between validation losses and previews."""
+    guidance: float | None = None
+    """The run's default for sampling. Default: 3.7 with 1,000 classes, else 2."""
+    compile: bool | None = None
+    """Default: on with CUDA."""
+    prediction: Literal["x", "v"] = "x"
+    schedule: Literal["shifted", "logit_normal"] = "shifted"
+    shift: float | None = None
+    """The time shift. Default: sqrt(N C / 4096)."""
+    cls_weight: float = 0.2
+    cls: bool = True
+    """Model the [CLS] token along with the patches."""
+    standardize: bool = True
+    label_std: float = 0.02
+    """Initial scale of the class embeddings. A run of a few thousand steps learns its classes sooner with 1."""
+
+
+def check(config: Config) -> None:
+    require_at_least(1, config, "steps", "epochs", "micro_batch", "save_every", "eval_every")
+    require_at_least(0, config, "seed", "guidance", "cls_weight", "label_std")
+    require_at_least(1e-9, config, "lr", "shift")
+    require_at_least(WORLD, config, "batch")
+    require(config.model in SIZES, f"unknown model '{config.model}'. Choose from {', '.join(SIZES)}")
+    require(not (config.steps and config.epochs), "give --steps or --epochs, not both")
+    require(config.init_from or not config.stats, "--stats is for --init-from an official checkpoint")
+    ours = runtime.is_vacant(config.out) or (config.out / "run.json").exists()
+    require(ours, f"{config.out} holds other files. Choose another --out")
+
+
+def from_scratch(config: Config, cache: Cache) -> Checkpoint:
+    grid = cache.size // decode.PATCH
+    shape = Shape(cache.channels, grid, len(cache.classes), **SIZES[config.model], cls=config.cls)
+    shift = config.shift or flow.shift_for(grid**2, cache.channels)
+    spec, stats = Spec(shape, cache.classes, cache.encoder, cache.size, shift, config.prediction), cache.stats
+    if not config.standardize:
+        stats = Stats(torch.zeros_like(stats.mean), torch.full_like(stats.var, 1 - VARIANCE_EPS))
+    return Checkpoint(RiT(shape, config.label_std), spec, stats, None)
+
+
+def fine_tuned(name: str, config: Config, cache: Cache) -> Checkpoint:
+    """The source's averaged weights and its statistics, with a label table for the cache's classes."""
+    source = checkpoint.load(name, "ema", config.stats)
+    old, weights = source.spec, {key: value.clone() for key, value in source.model.state_dict().items()}
+    same = (old.encoder, old.size) == (cache.encoder, cache.size)
+    require(same, f"{name} models {old.encoder} at size {old.size}, but the cache has {cache.encoder} at {cache.size}")
+    for key in INHERITED:
+        agrees = getattr(config, key) == getattr(Config, key)
+        agrees |= key == "model" and SIZES[config.model].items() <= asdict(old.shape).items()
+        require(agrees, f"--{key.replace('_', '-')} comes from --init-from. Leave it out")
+    # A class the source knows keeps its row. A new one starts near "no class", as far off as trained rows are.
+    table, null = weights["labels"], weights["labels"][-1]
+    known = dict(zip(old.classes, table[:-1], strict=True))
+    rows = [known.get(c, null + (table[:-1] - null).std() * torch.randn_like(null)) for c in cache.classes]
+    weights["labels"] = torch.stack([*rows, null])
+    shape = replace(old.shape, classes=len(cache.classes))
+    spec = replace(old, shape=shape, classes=cache.classes, shift=config.shift or old.shift)
+    return Checkpoint(RiT.from_weights(shape, weights), spec, source.stats, source.decoder)
+
+
+def resumed(config: Config, cache: Cache) -> tuple[Checkpoint, dict[str, Any]]:
+    spec, before = checkpoint.read_run(config.out)
+    changes = [
+        f"{key} {before[key]}, not {getattr(config, key)}" for key in FIXED if before[key] != getattr(config, key)
+    ]
+    if before["cache_id"] != cache.info["id"]:
+        other = f"{spec.encoder} at size {spec.size}, not {cache.encoder} at size {cache.size}"
+        same = (spec.encoder, spec.size) == (cache.encoder, cache.size)
+        changes.append("a cache of " + (f"other images than {cache.folder}" if same else other))
+    require(not changes, f"{config.out} was trained with {'; '.join(changes)}. Match that, or choose another --out")
+    return Checkpoint(RiT(spec.shape), spec, Stats.load(config.out), None), before
+
+
+def default_lr(batch: int, width: int) -> float:
+    """The paper's rule for L and XL. It would stall at a small batch, and narrow layers want larger steps."""
+    return max(5e-5 * batch / 256, 1e-4) * max(1024 / width, 1)
+
+
+def lr_factor(step: int, steps: int, warmup: int, decay: bool) -> float:
+    return min((step + 1) / warmup, 2 * (1 - step / steps) if decay else 1, 1)
+
+
+def main(config: Config) -> dict[str, Any]:
+    check(config)
+    device, cache, before = runtime.setup(), Cache(config.cache), dict[str, Any]()
+    torch.manual_seed(config.seed)
+    if (config.out / STATE).exists():
+        start, before = resumed(config, cache)
+    else:
+        start = fine_tuned(config.init_from, config, cache) if config.init_from else from_scratch(config, cache)
+        start.spec.guidance = PAPER_GUIDANCE if len(cache.classes) == 1000 else 2.0
+    model, spec = start.model.to(device), start.spec
+    spec.guidance = spec.guidance if config.guidance is None else config.guidance
+    model.checkpoint_activations = config.checkpoint_activations
+    objective = Objective(spec, start.stats.to(device), config.schedule, config.cls_weight)
+    trainer = Trainer(model, objective, device.type == "cuda" if config.compile is None else config.compile)
+    record: dict[str, Any] = {}
+    if before:
+        with reading(config.out / STATE, "this run's checkpoint"):
+            state, record = read_tensors(config.out / STATE)
+            trainer.restore(state, record["step"])
+
+    rows, held_out = split(cache.labels)
+    epoch = len(rows) / config.batch
+    steps = config.steps or math.ceil((config.epochs or PAPER_EPOCHS) * epoch)
+    warmup = before.get("warmup") or math.ceil(min(max(WARMUP_EPOCHS * epoch, 100), steps / 10))
+    lr = config.lr or before.get("lr") or default_lr(config.batch, spec.shape.width)
+    micro_batch = min(config.micro_batch or fitting_micro_batch(model, device), math.ceil(config.batch / WORLD))
+    say(f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters on {WORLD} x {device.type}")
+    say(f"{len(rows)} training images, {len(held_out)} held out, {len(spec.classes)} classes, shift {spec.shift:.2f}")
+    say(f"step {trainer.step} of {steps}, batch {config.batch} ({micro_batch} at a time), learning rate {lr:.1e}")
+
+    candidates = config.decoder, config.out / decode.FILE, config.cache / decode.FILE, start.decoder
+    path = config.decoder or next((path for path in candidates if path and path.exists()), None)
+    decoder = released.find_decoder(path, spec.encoder, spec.size, "previews") if RANK == 0 else None
+    runtime.barrier()  # every process has looked at the folder before anything in it changes
+    if RANK == 0:
+        training = asdict(config) | {"lr": lr, "warmup": warmup, "cache_id": cache.info["id"]}
+        fitted = path if path and path.suffix == ".safetensors" else None
+        checkpoint.write_run(config.out, spec, start.stats, fitted, training)
+        monitor = Monitor(config.out, trainer, cache, decoder and decoder.to(device), micro_batch)
+
+    terminated, stop = Event(), False
+    handler = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    todo = range(trainer.step, steps)
+    batches = runtime.prefetch(lambda step: draw(cache, rows, step, config.batch, micro_batch, config.seed), todo, 2)
+    recent: list[torch.Tensor] = []
+    saving: Future[None] | None = None
+    with runtime.progress("train", steps, trainer.step) as bar, ThreadPoolExecutor(1) as saver:
+        for batch in batches:
+            rate = lr * lr_factor(trainer.step, steps, warmup, config.decay)
+            recent.append(trainer.update(batch, config.batch, rate))
+            bar.update()
+            step, stop = trainer.step, bool(runtime.total(torch.tensor(float(terminated.is_set()))))
+            save = stop or step == steps or step % config.save_every == 0
+            evaluate = step == steps or step % config.eval_every == 0
+            if not (save or evaluate or step % LOG_EVERY == 0):
+                continue
+            # A NaN anywhere since the last look shows in these means, on every process, before it can be saved.
+            loss, norm = (runtime.total(torch.stack(recent).mean(0)) / WORLD).tolist()
+            advice = "Nothing of it was saved. Run again with a lower --lr"
+            require(math.isfinite(loss + norm), f"the loss or its gradient became non-finite by step {step}. {advice}")
+            record, recent = {"step": step, "loss": loss, "grad_norm": norm, "lr": rate}, []
+            bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
+            if RANK == 0:
+                monitor.log(record, evaluate)
+                if saving and (save or saving.done()):
+                    saving.result()  # raises if the disk filled up
+                if save:
+                    saving = saver.submit(write_tensors, config.out / STATE, trainer.state(), record)
+                    if device.type == "cpu" or stop or step == steps:  # only a GPU's state is a copy
+                        saving.result()
+            if stop:
+                break
+    signal.signal(signal.SIGTERM, handler)
+    runtime.barrier()
+    if stop and trainer.step < steps:
+        say(f"terminated: saved step {trainer.step}. The same command resumes")
+        sys.exit(128 + signal.SIGTERM)
+    return record | {"out": config.out}
+
+
+if __name__ == "__main__":
+    runtime.run(main, Config, smaller="--micro-batch, or pass --checkpoint-activations")
