@@ -1,0 +1,167 @@
+"""Bad input, missing files and no network: a short message, and nothing written."""
+
+import functools
+import hashlib
+import http.server
+import os
+import shutil
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import OFFICIAL, TINY, TINY_DECODER, TINY_STATS, contents, launch
+
+import checkpoint
+import decode
+import download
+import encode
+import fid
+import geometry
+import released
+import runtime
+import sample
+import train
+from runtime import UserError
+
+BAD = [
+    (encode, "--images nowhere", "nowhere does not exist"),
+    (encode, "--images .", "found no images"),
+    (encode, "--images {}/photos --size 100", "multiple of 16"),
+    (encode, "--images {}/photos --encoder clip", "unknown encoder"),
+    (encode, "--images {}/photos --weights nowhere", "nowhere does not exist"),
+    (decode, "", "no cache at cache"),
+    (decode, "--steps 0", "--steps"),
+    (train, "", "no cache at cache"),
+    (train, "--cache {}/cache --model huge", "unknown model"),
+    (train, "--cache {}/cache --batch 0", "--batch"),
+    (train, "--cache {}/cache --lr nan", "--lr"),
+    (train, "--cache {}/cache --steps 1 --epochs 1", "not both"),
+    (train, "--cache {}/cache --init-from nowhere", "nowhere does not exist"),
+    (train, "--cache {0}/cache --init-from {0}/run --no-cls", "comes from --init-from"),
+    (train, "--cache {0}/cache --out {0}/photos", "holds other files"),
+    (sample, "--ckpt nowhere", "nowhere does not exist"),
+    (sample, "--ckpt {}/cache", "not a run"),
+    (sample, "--ckpt {}/photos/cats/000.png", "cannot read"),
+    (sample, "--ckpt {}/run --classes cots", "Closest names: cats"),
+    (sample, "--ckpt {}/run --steps 0", "--steps"),
+    (sample, "--ckpt {}/run --guidance inf", "--guidance"),
+    (sample, "--ckpt {}/run --interval 0.9 0.1", "interval"),
+    (sample, "--ckpt {}/run --solver rk4", "not one of"),
+    (sample, "--ckpt {}/run --solver geork2 --geork2 rnak 3", "unknown GeoRK2 setting"),
+    (sample, "--ckpt {}/run --solver geork2 --geork2 interval 1.5", "whole number"),
+    (sample, f"--ckpt {{}}/run --decoder {TINY_DECODER}", "not dinov2-s at 32"),
+    (fid, "{}/photos", "name a reference"),
+    (fid, "{}/photos nowhere", "nowhere does not exist"),
+    (fid, "{0}/photos {0}/photos --features vgg99", "unknown features"),
+    (fid, "{0}/photos/$x^$ {0}/photos --features dinov2-s", "at least 4"),
+    (fid, "{}/photos imagenet256 --features dinov2-s", "holds inception moments"),
+    (geometry, "--images {}/photos", "at least 513"),
+]
+
+
+def fail(monkeypatch, main, config, flags, **options):
+    monkeypatch.setattr(sys, "argv", ["script", *flags])
+    with pytest.raises(SystemExit) as stop:
+        runtime.run(main, config, **options)
+    return stop.value.code
+
+
+@pytest.mark.parametrize("script, flags, cause", BAD)
+def test_bad_input_gives_one_short_line_and_writes_nothing(pipeline, monkeypatch, script, flags, cause):
+    before = contents(pipeline).keys()
+    message = fail(monkeypatch, script.main, script.Config, flags.format(pipeline).split())
+    assert cause in message and "\n" not in message and len(message) < 500
+    assert not os.listdir() and contents(pipeline).keys() == before
+
+
+def test_running_out_of_memory_names_the_flag(monkeypatch):
+    message = fail(monkeypatch, lambda _: torch.empty(2**60, dtype=torch.uint8), train.Config, [], smaller="--less")
+    assert message == "error: out of memory. Lower --less"
+
+
+def test_a_newer_format_and_a_cut_file_are_refused(pipeline):
+    run = shutil.copytree(pipeline / "run", Path("run"))
+    os.truncate(run / checkpoint.STATE, 50_000)
+    with pytest.raises(UserError, match="cannot read"):
+        checkpoint.load("run")
+    (run / "run.json").write_text('{"format": 2}')
+    with pytest.raises(UserError, match="has format 2"):
+        checkpoint.load("run")
+
+
+class Payload:
+    def __reduce__(self):
+        return Path.touch, (Path("executed"),)
+
+
+def test_pickled_objects_are_refused_and_never_run():
+    torch.save({"model_ema1": Payload()}, path := Path("bad.pth"))
+    readers = (
+        lambda: released.read_rit(path, "ema"),
+        lambda: released.read_stats(path),
+        lambda: released.read_decoder(path, "dinov2-s", 256),
+        lambda: fid.inception(path, torch.device("cpu")),
+    )
+    for read in readers:
+        with pytest.raises(UserError, match="pickled objects"):
+            read()
+    assert not Path("executed").exists()
+
+
+def test_an_official_file_needs_every_weight_and_nothing_else():
+    weights = released.unpickle(TINY)["model_ema1"]
+    torch.save({"model_ema1": weights}, "bare.pth")
+    assert checkpoint.load("bare.pth", stats=TINY_STATS).spec.shape.depth == 3
+    del weights["net.blocks.1.mlp.w3.bias"]
+    torch.save({"model_ema1": weights}, "partial.pth")
+    with pytest.raises(UserError, match="Missing key"):
+        checkpoint.load("partial.pth", stats=TINY_STATS)
+
+
+def test_the_released_model_refuses_other_statistics():
+    with pytest.raises(UserError, match="not the published file"):
+        checkpoint.load("rit-xl", stats=TINY_STATS)
+
+
+def test_offline_runs_with_files_and_explains_without(tmp_path, pipeline):
+    offline = {"HF_HUB_OFFLINE": "1"}
+    empty = offline | {"HF_HUB_CACHE": str(tmp_path / "hub")}
+    done = launch("sample.py", env=empty, check=False)
+    assert done.returncode == 1 and "Traceback" not in done.stderr and not Path("out").exists()
+    assert all(words in done.stderr for words in ("using rit-xl", "checkpoint-last.pth", "13.5 GB", "demo.py"))
+    assert launch("sample.py", *OFFICIAL, "--steps", 1, "--num", 1, env=empty)["passes"] == 1
+    assert launch("encode.py", "--images", pipeline / "photos", "--size", 16, env=offline)["images"] == 24
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=TINY_STATS.parent)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as httpd:
+        threading.Thread(target=httpd.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{httpd.server_port}"
+        httpd.shutdown()
+
+
+def test_rit_xl_by_name_fetches_and_checks_its_files(server, monkeypatch, capsys):
+    monkeypatch.setattr(download, "hf_hub_download", lambda repo, name: {"le723z/RiT": TINY}[repo])
+    monkeypatch.setattr(download, "try_to_load_from_cache", lambda repo, name: None)
+    monkeypatch.setattr(released, "STATS_URL", f"{server}/{TINY_STATS.name}")
+    with pytest.raises(UserError, match="not the published file"):
+        checkpoint.load("rit-xl")
+    assert not contents(Path("torch")) and "13.5 GB" in capsys.readouterr().err
+    monkeypatch.setattr(released, "STATS_SHA256", hashlib.sha256(TINY_STATS.read_bytes()).hexdigest())
+    assert checkpoint.load("rit-xl").spec.guidance == 3.7
+    monkeypatch.setattr(released, "STATS_URL", f"{server}/gone/{TINY_STATS.name}")
+    assert checkpoint.load("rit-xl").stats.mean.shape == (17, 24)  # from the first download
+    with pytest.raises(UserError, match=r"missing.pt \(1 MB\).*pass it"):
+        download.from_url(f"{server}/missing.pt", "1 MB", "pass it")
+
+
+def test_git_blob_checksums():
+    Path("hello").write_bytes(b"hello\n")
+    download.verify(Path("hello"), "git:ce013625030ba8dba906f756967f9e9ca394464a", "hello")  # from git hash-object
+    with pytest.raises(UserError):
+        download.verify(Path("hello"), "git:ce02", "hello")

@@ -1,0 +1,143 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import call, launch, picture
+from scipy.spatial.distance import cdist
+from torch_fidelity import feature_extractor_inceptionv3 as inception
+from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
+from torch_fidelity.metric_isc import isc_features_to_metric
+
+import fid
+import metrics
+import sample
+from images import Images
+from metrics import Moments, frechet, inception_score, precision_recall
+from runtime import UserError
+
+DINO = "--features", "dinov2-s"
+
+
+def normal(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
+
+
+def moments(features):
+    streamed = Moments(features.shape[1])
+    for part in features.split(7):
+        streamed.add(part)
+    return streamed.result()
+
+
+def their_distance(a, b):
+    statistics = [fid_features_to_statistics(features.double()) for features in (a, b)]
+    return fid_statistics_to_metric(*statistics, False)["frechet_inception_distance"]
+
+
+@pytest.mark.parametrize("rank", [30, 5])
+def test_frechet_of_gaussians_with_shared_axes(rank):
+    axes, (a, b), mean = torch.linalg.qr(normal(30, 30)).Q, normal(2, 30).abs(), normal(30, seed=1)
+    a[rank:], b[rank + 3 :] = 0, 0
+    distance = frechet(mean, axes * a**2 @ axes.T, 0 * mean, axes * b**2 @ axes.T)
+    assert distance == pytest.approx((mean.square().sum() + (a - b).square().sum()).item(), rel=1e-6)
+
+
+def test_frechet_matches_torch_fidelity():
+    a, b = 100 + normal(200, 16) @ normal(16, 16, seed=1), 100 + normal(150, 16, seed=2)
+    assert frechet(*moments(a), *moments(b)) == pytest.approx(their_distance(a, b), rel=1e-8)
+
+
+def test_fewer_samples_than_dimensions_score_zero_against_themselves():
+    assert frechet(*moments(normal(10, 300)), *moments(normal(10, 300))) < 1e-6
+
+
+def test_inception_score_matches_torch_fidelity_on_samples_ordered_by_class():
+    logits = 20 * torch.eye(10).repeat_interleave(103, dim=0)[:1027] + normal(1027, 10)
+    assert inception_score(logits) == pytest.approx(isc_features_to_metric(logits)["inception_score_mean"])
+    assert inception_score(logits) > 9  # unshuffled, it is about 1
+
+
+def test_precision_and_recall_match_brute_force(monkeypatch):
+    monkeypatch.setattr(metrics, "CHUNK", 37)
+    generated, real = 500 + 0.7 * normal(300, 6), 500.5 + normal(200, 6, seed=1)
+
+    def inside(points, centres):
+        return (cdist(points, centres) <= np.sort(cdist(centres, centres))[:, 3]).any(axis=1).mean()
+
+    expected = inside(generated, real), inside(real, generated)
+    assert precision_recall(generated.float(), real.float()) == pytest.approx(expected)
+    assert expected[0] > expected[1] + 0.1
+
+
+def test_too_few_images_name_the_minimum():
+    with pytest.raises(UserError, match="at least 4"):
+        precision_recall(normal(3, 2), normal(9, 2))
+    with pytest.raises(UserError, match="at least 10"):
+        inception_score(normal(9, 5))
+
+
+def test_folder_npz_moments_and_processes_agree(pipeline, capsys):
+    cats, dogs = pipeline / "photos/cats", pipeline / "photos/dogs"
+    direct = call(fid, cats, dogs, *DINO, "--size", 32)
+    assert "bias" in capsys.readouterr().err
+    assert (direct["generated_count"], direct["reference_count"], direct["reference"]) == (12, 10, str(dogs))
+    assert not {"fid", "sfid", "inception_score"} & set(direct) and direct["frechet"] > 1
+    np.savez("cats.npz", Images(cats).read(range(12), 32)[1])
+    call(fid, dogs, "--save", "dogs.npz", *DINO, "--size", 32)
+    others = call(fid, "cats.npz", "dogs.npz", *DINO), launch("fid.py", "cats.npz", dogs, *DINO, processes=2)
+    for other in others:
+        for key in ("frechet", "precision", "recall", "reference_count"):
+            assert other[key] == pytest.approx(direct[key], rel=1e-4)
+    assert call(fid, "dogs.npz", cats, *DINO)["frechet"] == pytest.approx(direct["frechet"], rel=1e-4)
+    with pytest.raises(UserError, match="moments of dinov2-s features, not resnet50.a1_in1k"):
+        call(fid, cats, "dogs.npz", "--features", "resnet50")
+    with pytest.raises(UserError, match="32-pixel"):
+        call(fid, cats, "dogs.npz", *DINO, "--size", 64)
+    np.savez("untagged.npz", mu=np.zeros(2048), sigma=np.eye(2048))
+    with pytest.raises(UserError, match="moments of inception"):
+        call(fid, cats, "untagged.npz", "--features", "resnet50")
+
+
+def test_mixed_sizes_get_the_training_crop():
+    for folder in ("photos", "crops"):
+        Path(folder).mkdir()
+    for i in range(5):
+        photo = picture(i, 32, 40 + 10 * i)
+        photo.save(f"photos/{i}.png")
+        photo.crop((4 + 5 * i, 0, 36 + 5 * i, 32)).save(f"crops/{i}.png")
+    result = call(fid, "crops", "photos", "--features", "resnet50.a1_in1k")
+    assert result["frechet"] < 1e-3 and (result["precision"], result["recall"], result["size"]) == (1, 1, 32)
+
+
+def test_a_sample_folder_is_scored_without_its_grid(pipeline):
+    out = call(sample, "--ckpt", pipeline / "run", "--steps", 1, "--num", 6)["out"]
+    assert call(fid, out, pipeline / "photos", *DINO)["generated_count"] == 6
+
+
+def test_the_inception_path_on_random_weights(pipeline, monkeypatch):
+    with monkeypatch.context() as patch:  # an untrained network, to save in the published format
+        patch.setattr(inception, "load_state_dict_from_url", lambda *_, **__: None)
+        patch.setattr(inception.FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        net = inception.FeatureExtractorInceptionV3("", ["2048", "logits_unbiased"])
+    torch.manual_seed(0)
+    for weight in (p for p in net.parameters() if p.ndim > 1):
+        torch.nn.init.kaiming_normal_(weight)
+    torch.save(net.state_dict(), "weights.pth", _use_new_zipfile_serialization=False)
+    monkeypatch.setattr(
+        fid.download, "from_url", lambda url, *_: Path("adm.npz" if "VIRTUAL" in url else "weights.pth")
+    )
+    nodes = []
+    net.Mixed_6d.branch1x1.register_forward_hook(lambda _, __, output: nodes.append(output))
+    cats, dogs = (Images(pipeline / "photos" / name).read(range(10), 256)[1] for name in ("cats", "dogs"))
+    (pool, logits), (real, _) = (net(pixels.permute(0, 3, 1, 2)) for pixels in (cats, dogs))
+    spatial = np.moveaxis(nodes[0][:, :7].numpy(), 1, -1).reshape(10, 2023).astype(float)
+    np.savez("cats.npz", cats)
+    stored = fid_features_to_statistics(real.double() + 1)  # as in ADM's batch, not the moments of its images
+    np.savez("adm.npz", dogs, **stored, mu_s=spatial.mean(0) + 2, sigma_s=np.cov(spatial.T))
+
+    result = call(fid, "cats.npz", "imagenet256-adm")
+    assert result["fid"] == pytest.approx(their_distance(pool, real + 1), rel=1e-3)
+    assert result["sfid"] == pytest.approx(4 * 2023, rel=1e-4)
+    assert result["inception_score"] == pytest.approx(isc_features_to_metric(logits)["inception_score_mean"])
+    assert (result["precision"], result["recall"]) == precision_recall(pool, real)
