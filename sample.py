@@ -27,7 +27,7 @@ from outputs import Outputs
 from runtime import RANK, WORLD, progress, require, require_at_least
 
 Velocity = Callable[[Tensor, float], Tensor]  # (z, t) -> dz/dt
-DEFAULT_STEPS, GEORK2_STEPS = 25, 10
+DEFAULT_STEPS, GEORK2_STEPS = 25, 11
 COMPILE_FROM = 512  # pictures; for fewer, compiling takes longer than it saves
 
 
@@ -41,7 +41,7 @@ class Config:
     """Pictures in all. Default: 8 of each class, or one each of 16 classes if there are more.
     Write `torchrun ... -- sample.py`, or torchrun takes this flag for its own --numa-binding."""
     steps: int | None = None
-    """Default: 25, or 10 with geork2."""
+    """Default: 25, or 11 with geork2."""
     solver: str = "heun"
     """heun, euler, midpoint, adams or geork2."""
     schedule: str = "time_shift"

@@ -1,0 +1,189 @@
+"""GeoRK2: the midpoint rule at one network pass a step. A reconstruction; docs/geork2.md gives the reasons.
+
+Only a step's midpoint runs the blocks. Its first stage forecasts h, what the blocks add to the tokens, along
+the directions in which that picture's activations vary most.
+
+python sample.py --solver geork2
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flow import Net
+from model import RiT
+from runtime import require
+
+METRIC_LAYERS = (6 / 28, 12 / 28, 18 / 28, 24 / 28)  # the paper's four, as shares of the depth
+METRIC_EPS = 1e-6
+COLD_ITERATIONS, WARM_ITERATIONS = 6, 2
+ROLLBACK_WINDOW = 4
+
+
+@dataclass(frozen=True)
+class Settings:
+    rank: int = 64  # r
+    project: int = 1  # 0 extrapolates in every direction
+    correction: float = 0.1  # lambda; 0 is off
+    damping: float = 0.85  # rho; 1 is off, and 0 reuses the last features unchanged
+    average: float = 0.9  # beta; 0 is off
+    refresh: int = 5  # real passes between updates of the subspace
+    rollback: float = 1.5  # alpha; 0 is off
+    warmup: int = 1  # steps whose two stages are both real
+    interval: int = 1  # N; after the warm-up, every N-th midpoint is real
+
+    @staticmethod
+    def parse(options: dict[str, float]) -> "Settings":
+        types: dict[str, Any] = {field.name: field.type for field in fields(Settings)}
+        for key, value in options.items():
+            require(key in types, f"unknown GeoRK2 setting '{key}'. Choose from {', '.join(types)}")
+            low = 1 if key in ("rank", "refresh", "interval") else 0
+            high = {"project": 1, "damping": 1, "average": 0.999}.get(key, 10**6)
+            kind = "a whole number" if types[key] is int else "a number"
+            valid = low <= value <= high and types[key](value) == value
+            require(valid, f"GeoRK2's {key} must be {kind} from {low} to {high}, not {value}")
+        return Settings(**{key: types[key](value) for key, value in options.items()})
+
+
+def metric_layers(depth: int) -> set[int]:
+    return {math.ceil(share * depth - 1e-9) - 1 for share in METRIC_LAYERS}
+
+
+def covariance(activations: Sequence[Tensor]) -> Tensor:
+    """Eq. 2 and 3: each layer's token covariance, summed. (B, T, D) each to (B, D, D)."""
+    tokens = torch.cat([h - h.mean(dim=1, keepdim=True) for h in activations], dim=1)
+    return tokens.mT @ (tokens / activations[0].shape[1])
+
+
+def top_eigenpairs(metric: Tensor, basis: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
+    """Subspace iteration from `basis`, (B, D, r): O(D^2 r), where a dense solve is O(D^3). Values rise."""
+    home = metric.device
+    if home.type == "mps":  # which has neither QR nor eigh
+        metric, basis = metric.cpu(), basis.cpu()
+    for _ in range(iterations):
+        basis = torch.linalg.qr(metric @ basis + METRIC_EPS * basis).Q
+    values, rotation = torch.linalg.eigh(basis.mT @ metric @ basis)
+    return (values.clamp_min(0) + METRIC_EPS).to(home), (basis @ rotation).to(home)
+
+
+def low_rank_inverse(h: Tensor, values: Tensor, basis: Tensor) -> Tensor:
+    """Eq. 8: the inverse metric within the subspace, and zero outside it."""
+    return (h @ basis / values[:, None]) @ basis.mT
+
+
+class History:
+    """What one guidance branch remembers. Every tensor has a row for each picture, and rows never mix."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.count = settings, 0
+        self.accelerations: deque[Tensor] = deque(maxlen=ROLLBACK_WINDOW)
+
+    def forecast(self, t: float) -> Tensor:
+        if self.count == 1:
+            return self.h
+        return self.h + self.trust * ((t - self.t) * self.direction - self.correction)
+
+    def observe(self, t: float, h: Tensor, activations: Sequence[Tensor]) -> None:
+        """Learn from a real pass."""
+        s = self.settings
+        if s.project or s.correction:
+            self.update_metric(activations)
+        if self.count:
+            slope, miss = (h - self.h) / (t - self.t), self.forecast(t) - h
+            self.spiked = (
+                self.is_spike((slope - self.slope) * (t - self.t)) if self.count > 1 else h.new_zeros(len(h)) > 0
+            )
+            # Rollback: where the features have just turned sharply, hold them instead of extrapolating.
+            self.trust: Tensor = s.damping * ~self.spiked[:, None, None]
+            self.slope: Tensor = slope
+            self.direction: Tensor = slope @ self.basis @ self.basis.mT if s.project else slope
+            self.correction: Tensor | float = 0.0
+            if s.correction and self.count > 1:  # times the smallest kept eigenvalue, so the gain is at most lambda
+                self.correction = (
+                    s.correction * self.values[:, :1, None] * low_rank_inverse(miss, self.values, self.basis)
+                )
+        self.t: float = t
+        self.h: Tensor = h
+        self.count += 1
+
+    def update_metric(self, activations: Sequence[Tensor]) -> None:
+        s, fresh = self.settings, covariance(activations)
+        if self.count == 0:
+            B, _, D = fresh.shape
+            rank = min(s.rank, D, len(activations) * (activations[0].shape[1] - 1))  # no more than the tokens span
+            start = torch.randn(D, rank, generator=torch.Generator().manual_seed(0))
+            self.metric, self.basis = fresh, start.to(fresh).expand(B, -1, -1)
+        else:  # debiased as in Adam, or the pure noise of t = 0 would outweigh the next ten passes
+            self.metric.lerp_(fresh, (1 - s.average) / (1 - s.average ** (self.count + 1)))
+        if (self.count - 1) % s.refresh == 0 and self.count:  # the first forecast that needs it follows pass 2
+            iterations = COLD_ITERATIONS if self.count == 1 else WARM_ITERATIONS
+            self.values, self.basis = top_eigenpairs(self.metric, self.basis, iterations)
+
+    def is_spike(self, acceleration: Tensor) -> Tensor:
+        variance, spiked = acceleration.var(dim=(1, 2)), acceleration.new_zeros(len(acceleration)) > 0
+        if self.settings.rollback and len(self.accelerations) == ROLLBACK_WINDOW:
+            spiked = variance > self.settings.rollback * torch.stack(list(self.accelerations)).quantile(0.5, dim=0)
+        self.accelerations.append(variance)
+        return spiked
+
+
+class Forecaster:
+    """Stands in for the model. The embedding and the head always run; the blocks only when `real` is set."""
+
+    def __init__(self, model: RiT, batch: int, settings: Settings) -> None:
+        self.model, self.batch, self.layers = model, batch, metric_layers(model.shape.depth)
+        self.branches = [History(settings), History(settings)]  # with the class, and without
+        self.t, self.real, self.passes = 0.0, True, 0
+
+    def __call__(self, z: Tensor, t: Tensor, y: Tensor) -> Tensor:
+        tokens, condition = self.model.embed(z, t, y)
+        branches = self.branches[: len(z) // self.batch]
+        # A branch that has no history yet, because guidance has just begun, runs for real.
+        known = [] if self.real else [branch for branch in branches if branch.count]
+        outputs = [h + branch.forecast(self.t) for branch, h in zip(known, tokens.split(self.batch), strict=False)]
+        if rest := branches[len(known) :]:
+            rows = slice(len(known) * self.batch, None)
+            outputs.append(self.run_blocks(tokens[rows], condition[rows], y[rows], rest))
+        return self.model.head(torch.cat(outputs), condition)
+
+    def run_blocks(self, tokens: Tensor, condition: Tensor, y: Tensor, branches: list[History]) -> Tensor:
+        activations = []
+        for index, output in enumerate(self.model.layers(tokens, condition, y)):
+            if index in self.layers:
+                activations.append(output)
+        with torch.autocast(tokens.device.type, enabled=False):  # the geometry needs float32
+            for index, branch in enumerate(branches):
+                rows = slice(index * self.batch, (index + 1) * self.batch)
+                branch.observe(self.t, output[rows] - tokens[rows], [h[rows] for h in activations])
+        self.passes += len(branches)
+        return output
+
+
+def solve(
+    model: RiT,
+    guide: Callable[[Net], Callable[[Tensor, float], Tensor]],
+    z: Tensor,
+    times: Sequence[float],
+    options: dict[str, float],
+) -> tuple[Tensor, int]:
+    """The final state and the real passes for each picture. `guide` turns a network into a velocity."""
+    settings = Settings.parse(options)
+    net = Forecaster(model, len(z), settings)
+    velocity = guide(net)
+
+    def stage(z: Tensor, t: float, real: bool) -> Tensor:
+        net.t, net.real = t, real
+        return velocity(z, t)
+
+    for step, (t, t_next) in enumerate(pairwise(times)):
+        half, warming = (t_next - t) / 2, step < settings.warmup
+        due = (len(times) - 2 - step) % settings.interval == 0  # counted from the end: the last step is real
+        # An O(dt) error in the first stage costs O(dt^3) in the step, so a forecast there keeps the order.
+        z = z + 2 * half * stage(z + half * stage(z, t, warming), t + half, warming or due)
+    return z, net.passes
