@@ -85,7 +85,7 @@ class CacheWriter:
 
     def write(self, shard: int, batches: Iterable[tuple[Tensor, Tensor, Tensor]], skipped: list[str]) -> None:
         """batches: (pixels, labels, features (B, views, 1+N, C)). `skipped` fills up as they are read."""
-        sums, index = torch.zeros(2, *self.plan["shape"][1:], dtype=torch.float64), []
+        sums, index = torch.zeros(2, *self.plan["shape"][1:], dtype=torch.float64), list[tuple[int, int]]()
         with atomic(self.folder / f"features-{shard:03}.bin") as scratch, open(scratch, "wb") as file:
             for pixels, labels, features in batches:
                 stored = features.half().cpu()
@@ -98,7 +98,7 @@ class CacheWriter:
     def finish(self, classes: list[str]) -> None:
         """Merge the receipts. Only then does cache.json get the `id` that marks it complete."""
         if not self.complete:
-            sums, parts, skipped = torch.zeros(1), [], []
+            sums, parts, skipped = torch.zeros(1), [], list[str]()
             for shard in range(len(self.shards)):
                 receipt, failures = read_tensors(self.receipt(shard))
                 sums, skipped = sums + receipt["sums"], skipped + sorted(failures)

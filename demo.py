@@ -19,8 +19,8 @@ import sample
 import train
 
 IMAGES = Path(__file__).parent / "assets/fashion-train.npz"
-# 16 tokens hide little, so the shift is RiT-XL's, not the formula's 1.2. A short run needs distinct labels at once.
-RECIPE = shlex.split("--model nano --batch 32 --lr 3e-3 --decay --shift 4.9 --label-std 1")
+# The shift is RiT-XL's. The formula's 1.2 for this grid spends few steps on the noisy times where the class matters.
+RECIPE = shlex.split("--model nano --batch 32 --lr 3e-3 --decay --shift 4.9")
 
 
 @dataclass

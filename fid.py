@@ -165,7 +165,7 @@ def from_stored(stored: dict[str, Any], measured: Side | None) -> Side:
     arrays = {key: torch.from_numpy(value) for key, value in stored.items() if value.dtype.kind == "f"}
     names = {"pool": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
     moments = {key: (arrays[mu], arrays[sigma]) for key, (mu, sigma) in names.items() if mu in arrays}
-    kept = measured.kept if measured else {key: arrays[key] for key in ("pool", "logits") if key in arrays}
+    kept = measured.kept if measured else {key: rows for key, rows in arrays.items() if key in ("pool", "logits")}
     return Side(moments, kept, int(stored["count"]) if "count" in stored else None)
 
 

@@ -191,7 +191,7 @@ def blends(ends: Tensor, encoder: Encoder, decoder: Decoder) -> tuple[Tensor, Te
 
 def interpolate(images: Images, encoder: Encoder, decoder: Decoder, config: Config) -> dict[str, Any]:
     """Appendix C: the error of encoding and decoding each frame, over same-class pairs. Also draws Figure 3."""
-    rng, labels, curves, rows = np.random.default_rng(0), images.labels, [], []
+    rng, labels, curves, rows = np.random.default_rng(0), images.labels, [], list[tuple[str, Tensor]]()
     paired = np.flatnonzero(np.bincount(labels)[labels] > 1)
     require(len(paired), "interpolation needs a class with at least 2 images. --pairs 0 leaves it out")
     pairs = [
@@ -273,7 +273,7 @@ def main(config: Config) -> dict[str, Any]:
     if first and config.pairs:
         decoder = released.find_decoder(config.decoder, first, config.size, "interpolation")
 
-    spaces = {}
+    spaces: dict[str, Any] = {}
     for space, embed in embeddings.items():
         say(f"measuring {space}")
         spaces[space] = measure(coordinates(embed, images, chosen, config), config.components)

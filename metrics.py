@@ -1,6 +1,7 @@
 """How far apart two sets of feature vectors are: the formulas behind fid.py."""
 
 import numpy as np
+import scipy.linalg
 import torch
 from torch import Tensor
 
@@ -35,8 +36,8 @@ def frechet(mean1: Tensor, covariance1: Tensor, mean2: Tensor, covariance2: Tens
     """The squared distance between two Gaussians. Real and finite even if a covariance is singular."""
 
     def root(covariance: Tensor) -> Tensor:
-        values, vectors = torch.linalg.eigh(covariance.double())
-        return vectors * values.clamp_min(0).sqrt()
+        values, vectors = scipy.linalg.eigh(covariance.double().numpy())  # torch's fails on many dead features
+        return torch.from_numpy(vectors * np.sqrt(values.clip(0)))
 
     # These singular values are the square roots of the eigenvalues of covariance1 @ covariance2.
     overlap = torch.linalg.svdvals(root(covariance1).T @ root(covariance2)).sum()

@@ -73,14 +73,15 @@ class Config:
     cls: bool = True
     """Model the [CLS] token along with the patches."""
     standardize: bool = True
-    label_std: float = 0.02
-    """Initial scale of the class embeddings. A run of a few thousand steps learns its classes sooner with 1."""
+    label_std: float | None = None
+    """Initial scale of the class embeddings. Default: the paper's 0.02, but 1 for nano and xs, whose runs
+    are too short to learn their classes from so faint a start."""
 
 
 def check(config: Config) -> None:
     require_at_least(1, config, "steps", "epochs", "micro_batch", "save_every", "eval_every")
-    require_at_least(0, config, "seed", "guidance", "cls_weight", "label_std")
-    require_at_least(1e-9, config, "lr", "shift")
+    require_at_least(0, config, "seed", "guidance", "cls_weight")
+    require_at_least(1e-9, config, "lr", "shift", "label_std")
     require_at_least(WORLD, config, "batch")
     require(config.model in SIZES, f"unknown model '{config.model}'. Choose from {', '.join(SIZES)}")
     require(not (config.steps and config.epochs), "give --steps or --epochs, not both")
@@ -96,7 +97,8 @@ def from_scratch(config: Config, cache: Cache) -> Checkpoint:
     spec, stats = Spec(shape, cache.classes, cache.encoder, cache.size, shift, config.prediction), cache.stats
     if not config.standardize:
         stats = Stats(torch.zeros_like(stats.mean), torch.full_like(stats.var, 1 - VARIANCE_EPS))
-    return Checkpoint(RiT(shape, config.label_std), spec, stats, None)
+    label_std = config.label_std or (1.0 if config.model in ("nano", "xs") else 0.02)
+    return Checkpoint(RiT(shape, label_std), spec, stats, None)
 
 
 def fine_tuned(name: str, config: Config, cache: Cache) -> Checkpoint:

@@ -49,7 +49,8 @@ def test_frechet_matches_torch_fidelity():
 
 
 def test_fewer_samples_than_dimensions_score_zero_against_themselves():
-    assert frechet(*moments(normal(10, 300)), *moments(normal(10, 300))) < 1e-6
+    for features in (normal(10, 300), (normal(2, 512) - 1).relu()):  # the second is mostly dead, as after a ReLU
+        assert frechet(*moments(features), *moments(features)) < 1e-6
 
 
 def test_inception_score_matches_torch_fidelity_on_samples_ordered_by_class():

@@ -1,0 +1,107 @@
+"""The paper's Tables 2 and 3, one change at a time, on the demo's data or on any cache. The same command resumes.
+
+python experiments/ablations.py
+"""
+
+import json
+import shlex
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import FASHION_TEST, Judge, Sampler, mean_std, report
+
+import decode
+import demo
+import encode
+import runtime
+import sample
+import train
+
+ABLATIONS = {
+    "default": "",
+    "v-prediction": "--prediction v",
+    "no standardisation": "--no-standardize",
+    "logit-normal times": "--schedule logit_normal",
+    "CLS weight 0": "--cls-weight 0",
+    "CLS weight 0.4": "--cls-weight 0.4",
+    "no CLS token": "--no-cls",
+    "DINOv2-B": "",
+}
+
+
+@dataclass
+class Config:
+    cache: Path | None = None
+    """Default: the demo's images are encoded with both encoders."""
+    base_cache: Path | None = None
+    """The same images through dinov2-b. With --cache alone, that row is left out."""
+    reference: Path = FASHION_TEST
+    """Held-out real images."""
+    recipe: str = shlex.join([*demo.RECIPE, "--steps", "600"])
+    """Flags for train.py, written as --recipe='--epochs 80'."""
+    seeds: int = 3
+    num: int = 500
+    steps: int = 10
+    """Heun steps, without guidance."""
+    processes: int = 1
+    """Train each run under torchrun with this many."""
+    out: Path = Path("out/ablations")
+
+
+def demo_cache(encoder: str, out: Path) -> Path:
+    cache = out / f"cache-{encoder}"
+    demo.stage(encode, "--images", demo.IMAGES, "--out", cache, "--size", 64, "--no-flip", "--encoder", encoder)
+    if not (cache / decode.FILE).exists():
+        demo.stage(decode, "--cache", cache, "--steps", 800)
+    return cache
+
+
+def scores(run: Path, config: Config) -> dict[str, float]:
+    path, key = run / "scores.json", [str(config.reference), config.recipe, config.num, config.steps]
+    if not path.exists() or json.loads(path.read_text())["key"] != key:
+        sampler, found = Sampler(str(run)), {}
+        judge = Judge(config.reference, sampler.spec.size)
+        for noise in ("coupled", "independent")[: 2 if run.name.startswith("default") else 1]:
+            settings = sample.Config(steps=config.steps, guidance=1, coupled=noise == "coupled")
+            found[noise] = judge(sampler.pixels(sampler.draw(settings, config.num)[0]))
+        runtime.write_json(path, {"key": key, **found})
+    return json.loads(path.read_text())
+
+
+def main(config: Config) -> dict[str, Any]:
+    runtime.require_at_least(1, config, "seeds", "steps", "processes")
+    runtime.require_at_least(2, config, "num")
+    runtime.require(config.reference.exists(), f"{config.reference} does not exist")
+    small, base = config.cache, config.base_cache
+    if small is None:
+        small, base = demo_cache("dinov2-s", config.out), demo_cache("dinov2-b", config.out)
+    results: dict[str, list[float]] = {}
+    for seed in range(config.seeds):
+        for name, change in ABLATIONS.items():
+            if (cache := base if name == "DINOv2-B" else small) is None:
+                continue
+            run = config.out / f"{name.replace(' ', '-')}-seed{seed}"
+            flags = ["--cache", cache, "--out", run, "--seed", seed, *shlex.split(f"{config.recipe} {change}")]
+            if config.processes == 1:
+                demo.stage(train, *flags)
+            else:
+                launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={config.processes}"]
+                subprocess.run([sys.executable, *launch, train.__file__, *map(str, flags)], check=True)
+            found = scores(run, config)
+            results.setdefault(name, []).append(found["coupled"])
+            if "independent" in found:
+                results.setdefault("independent CLS noise", []).append(found["independent"])
+    rows = []
+    for name, values in results.items():
+        changes = [value - default for value, default in zip(values, results["default"], strict=True)]
+        rows.append({"variant": name, "Fréchet": mean_std(values, 1), "change, seed by seed": mean_std(changes, 1)})
+    report(config.out / "ablations.md", rows)
+    return results
+
+
+if __name__ == "__main__":
+    runtime.run(main, Config, smaller="--num, or --micro-batch in --recipe")

@@ -1,0 +1,236 @@
+"""Time the product's own training step, cache reader, sampler and decoder, beside a baseline without our
+optimisations. It needs no network and no data. Each case runs in a process of its own.
+
+python experiments/bench.py
+python experiments/bench.py --only train
+"""
+
+import resource
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import Tensor
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+from common import clock, report, synthetic
+
+import runtime
+import sample
+import trainer
+from data import Cache, CacheWriter
+from decode import Decoder, DecoderShape
+from model import RiT, Shape
+
+ROOT = Path(__file__).resolve().parents[1]
+BF16_PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense
+
+
+@dataclass
+class Config:
+    only: tuple[str, ...] = ("train", "forward", "reader", "decoder", "picture", "start-up")
+    """Cases whose names start with one of these. The long ones, geometry and neighbours, run only by name."""
+    train_model: str | None = None
+    """Default: s on a CPU, xl on a GPU."""
+    sample_model: str = "xl"
+    grid: int = 16
+    repeats: int = 5
+    run: Path = Path("out/demo/run")
+    """For the start-up case, which is left out if this does not exist."""
+    out: Path = Path("out/bench")
+
+
+def forward_flops(shape: Shape) -> float:
+    """Matrix products only, two operations a multiply-add."""
+    D, tokens = shape.width, 1 + shape.grid**2
+    lengths = [tokens + shape.context * (index >= shape.context_start) for index in range(shape.depth)]
+    blocks = sum(T * (4 * D * D + 3 * D * (8 * D // 3) + 2 * T * D) + 6 * D * D for T in lengths)
+    return 2 * (blocks + 2 * tokens * D * shape.channels)
+
+
+def median_seconds(work: Callable[[], object], repeats: int, warmup: int = 1) -> float:
+    times = []
+    for _ in range(warmup + repeats):
+        start = clock()
+        work()
+        times.append(clock() - start)
+    return statistics.median(times[warmup:])
+
+
+def matmul_rate(device: torch.device) -> float:
+    side, dtype = (8192, torch.bfloat16) if runtime.has_bf16(device) else (2048, torch.float32)
+    a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
+    return 2 * side**3 / median_seconds(lambda: torch.mm(a, b, out=out), 15)
+
+
+def fake_cache(folder: Path, count: int, grid: int) -> Cache:
+    shape = [2, 1 + grid**2, 384]
+    writer = CacheWriter(folder, {"encoder": "dinov2-s", "size": 16 * grid, "shape": shape}, count)
+    features = torch.randn(len(writer.shards[0]), *shape)
+    for shard, rows in enumerate(writer.shards):
+        writer.write(shard, [(torch.zeros(len(rows), 1), torch.zeros(len(rows)).long(), features[: len(rows)])], [])
+    writer.finish(["noise"])
+    return Cache(folder)
+
+
+def looped_lerp(averages: Iterable[Tensor], weights: Iterable[Tensor], share: float) -> None:
+    for average, weight in zip(averages, weights, strict=True):
+        average.mul_(1 - share).add_(weight, alpha=share)
+
+
+def train(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
+    gpu = device.type == "cuda"
+    model, spec = synthetic(config.train_model or ("xl" if gpu else "s"), config.grid)
+    batch, cache = 192 if gpu else 8, fake_cache(folder, 256, config.grid)
+    ours = trainer.Trainer(model.to(device), trainer.Objective(spec, cache.stats.to(device)), mode == "compiled")
+    micro_batch = min(trainer.fitting_micro_batch(model, device), batch) if gpu else batch
+    read = partial(trainer.draw, cache, np.arange(len(cache)), batch=batch, micro_batch=micro_batch, seed=0)
+    batches = runtime.prefetch(read, range(config.repeats + 2), 2)
+    with ExitStack() as stack:
+        if mode == "baseline":
+            ours.optimizer = torch.optim.AdamW(ours.parameters, betas=trainer.BETAS, weight_decay=0)
+            stack.enter_context(patch.object(torch, "_foreach_lerp_", looped_lerp))
+            batches = map(read, range(config.repeats + 2))
+        seconds = median_seconds(lambda: ours.update(next(batches), batch, 1e-4), config.repeats, warmup=2)
+    return {"images": batch / seconds, "flops": 3 * forward_flops(spec.shape)}
+
+
+def sampling_inputs(config: Config, device: torch.device, mode: str) -> tuple[RiT, Any, Tensor, Tensor]:
+    model, spec = synthetic(config.sample_model, config.grid)
+    batch = 32 if device.type == "cuda" else 1
+    if mode == "compiled":
+        model.compile_blocks()
+    z = sample.initial_noise(range(batch), spec.shape, 0).to(device)
+    return model.to(device), spec, z, torch.arange(batch, device=device)
+
+
+@torch.no_grad()
+def forward(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
+    model, spec, z, y = sampling_inputs(config, device, mode)
+    with runtime.autocast(device, mode != "baseline"):
+        seconds = median_seconds(lambda: model(z, y * 0 + 0.5, y), config.repeats)
+    return {"images": len(z) / seconds, "flops": forward_flops(spec.shape)}
+
+
+def decoder_for(config: Config, device: torch.device) -> Decoder:
+    released = config.sample_model == "xl"
+    return Decoder(DecoderShape(384, config.grid, *((1152, 28, 16, 4096) if released else (64, 1, 2, 128)))).to(device)
+
+
+def decoder(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
+    net, x = decoder_for(config, device), torch.randn(32 if device.type == "cuda" else 1, 1 + config.grid**2, 384)
+    D, T = net.shape.width, x.shape[1]
+    with runtime.autocast(device, mode != "baseline"):
+        seconds = median_seconds(lambda: net.pixels(x), config.repeats)
+    flops = 2 * T * D * (net.shape.depth * (4 * D + 2 * net.shape.inner + 2 * T) + 384 + 768)
+    return {"images": len(x) / seconds, "flops": flops}
+
+
+def picture(config: Config, device: torch.device, mode: str, _: Path, settings: sample.Config) -> dict[str, float]:
+    """From noise to pixels at guidance 3.7. The baseline runs both branches at every time, one after the other."""
+    model, spec, z, y = sampling_inputs(config, device, mode)
+    net, pixels = model, decoder_for(config, device).pixels
+    if mode == "baseline":
+        settings = replace(settings, interval=(0, 1), bf16=False)
+        net = lambda *inputs: torch.cat(list(map(model, *(part.chunk(2) for part in inputs))))  # type: ignore  # noqa: E731
+    for guidance in (1, 3.7):  # meet both batch shapes before the clock starts
+        sample.generate(net, spec, z, y, replace(settings, solver="euler", steps=1, guidance=guidance, interval=(0, 1)))
+    start = clock()
+    x, passes = sample.generate(net, spec, z, y, settings)
+    with runtime.autocast(device, settings.bf16):
+        pixels(x)
+    return {"images": len(z) / (clock() - start), "passes": passes}
+
+
+def reader(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
+    cache = fake_cache(folder, 2048, config.grid)
+    read = partial(trainer.draw, cache, np.arange(len(cache)), batch=192, micro_batch=64, seed=0)
+    seconds = median_seconds(lambda: sum(map(len, runtime.prefetch(read, range(20), 2))), config.repeats)
+    return {"images": 20 * 192 / seconds}
+
+
+def start_up(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
+    flags = [str(ROOT / "sample.py"), "--ckpt", str(config.run.resolve()), "--steps", "10"]
+    command = [sys.executable, *(["-c", "import torch, timm"] if mode == "baseline" else flags)]
+    return {"seconds": median_seconds(lambda: subprocess.run(command, cwd=folder, capture_output=True, check=True), 3)}
+
+
+def geometry(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
+    from geometry import measure
+
+    x = np.random.default_rng(0).random((10_000, 3 * (16 * config.grid) ** 2), np.float32)
+    return {"seconds": median_seconds(lambda: measure(x), 1, warmup=0)}
+
+
+def neighbours(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
+    from metrics import precision_recall
+
+    sets = torch.randn(60_000, 2048, device=device).split(50_000)
+    return {"seconds": median_seconds(lambda: precision_recall(*sets), 1, warmup=0)}
+
+
+MODES, GEORK2 = ("baseline", "eager", "compiled"), sample.Config(solver="geork2")
+CASES: dict[str, tuple[Callable[..., dict[str, float]], tuple[str, ...]]] = {
+    "train": (train, MODES),
+    "forward": (forward, MODES),
+    "reader": (reader, ("eager",)),
+    "decoder": (decoder, MODES[:2]),
+    "picture, Heun 25": (partial(picture, settings=sample.Config()), ("baseline", "default")),
+    "picture, GeoRK2 11": (partial(picture, settings=GEORK2), ("default",)),
+    "picture, GeoRK2 8 power2": (partial(picture, settings=replace(GEORK2, steps=8, schedule="power2")), ("default",)),
+    "start-up": (start_up, MODES[:2]),
+    "geometry": (geometry, ("eager",)),
+    "neighbours": (neighbours, ("eager",)),
+}
+
+
+def run_case(name: str, mode: str, config: Config) -> dict[str, Any]:
+    with ExitStack() as stack:
+        if mode == "baseline":
+            stack.enter_context(patch.object(runtime, "keep_freed_memory"))
+        device = runtime.setup()
+        gpu = device.type == "cuda"
+        mode = ("compiled" if gpu else "eager") if mode == "default" else mode
+        before = matmul_rate(device)
+        result = CASES[name][0](config, device, mode, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    row = {"case": name, "mode": mode, "peak GB": f"{(torch.cuda.max_memory_allocated() if gpu else host) / 1e9:.1f}"}
+    rate, images = (before + matmul_rate(device)) / 2, result.get("images")
+    row |= {"images/s": f"{images:.4g}"} if images else {"seconds": f"{result['seconds']:.1f}"}
+    if "passes" in result:
+        row["passes"] = str(result["passes"])
+    if images and "flops" in result:
+        row["of matmul rate"] = f"{images * result['flops'] / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
+        peaks = [peak for card, peak in BF16_PEAKS.items() if gpu and card in torch.cuda.get_device_name()]
+        row |= {"of bf16 peak": f"{images * result['flops'] / peaks[0]:.0%}"} if peaks else {}
+    return row
+
+
+def main(config: Config) -> dict[str, Any]:
+    runtime.require_at_least(1, config, "grid", "repeats")
+    names = [name for name in CASES if name.startswith(config.only) and (name != "start-up" or config.run.exists())]
+    runtime.require(names, f"--only matches none of: {'; '.join(CASES)}")
+    rows = []
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+        for name in names:
+            for mode in CASES[name][1]:
+                rows.append(pool.submit(run_case, name, mode, config).result())
+                runtime.say(", ".join(f"{key}: {value}" for key, value in rows[-1].items()))
+    report(config.out / "bench.md", rows)
+    return {"torch": torch.__version__, "threads": torch.get_num_threads(), "rows": rows}
+
+
+if __name__ == "__main__":
+    runtime.run(main, Config, smaller="--grid, or choose smaller models")

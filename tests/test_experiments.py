@@ -1,0 +1,99 @@
+"""The demo and every experiment, at tiny size."""
+
+import shlex
+from pathlib import Path
+
+import ablations
+import agreement
+import attention
+import bench
+import geork2_study
+import numpy as np
+import pytest
+import solvers
+import torch
+import tutorial_figures
+from helpers import call, launch, random_model
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
+
+import demo
+import train
+
+
+def table(path):
+    rows = [line.strip("| ").split(" | ") for line in Path(path).read_text().splitlines()]
+    return [dict(zip(rows[0], row, strict=False)) for row in rows[2:]]
+
+
+def test_the_demo_prints_commands_that_work_and_can_run_twice(capsys):
+    real = np.load(demo.IMAGES)
+    np.savez("few.npz", images=real["images"][:40], labels=real["labels"][:40], classes=real["classes"])
+    first = call(demo, "--images", "few.npz", "--steps", 3)
+    printed = [shlex.split(line)[2:] for line in capsys.readouterr().err.splitlines() if line.startswith("$ ")]
+    assert [command[0] for command in printed] == ["encode.py", "decode.py", "train.py", "sample.py"]
+    assert call(train, *printed[2][1:], "--out", "again")["loss"] == first["loss"]
+    second = call(demo, "--images", "few.npz", "--steps", 3)
+    assert second["grid"] != first["grid"] and second["grid"].read_bytes() == first["grid"].read_bytes()
+    assert 0.78 < call(agreement, "--num", 10)["held_out_real"] < 0.88  # as published for linear models
+
+
+def test_solver_study(pipeline):
+    flags = "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2
+    call(solvers, *flags, "--budgets", 4, 12, "--schedules", "uniform")
+    rows = table("out/solvers/solvers.md")
+    assert len({row["solver"] for row in rows}) == 7 and Path("out/solvers/solvers.png").is_file()
+    coarse, fine = (float(row["error"]) for row in rows if row["solver"] == "euler")
+    assert fine < coarse
+
+
+def test_geork2_study(pipeline):
+    call(geork2_study, "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2, "--seeds", 1)
+    assert table("out/geork2/ablation.md")[0]["error, unguided (passes)"].endswith("(49)")
+    assert all(np.isfinite(float(row["mean"])) for row in table("out/geork2/geometry.md"))
+    call(geork2_study, "--cost-of", "nano")
+    assert table("out/geork2/cost-nano.md")[0]["part"] == "the blocks, 20 real passes"
+
+
+def test_ablations_resume(pipeline, monkeypatch):
+    flags = "--cache", pipeline / "cache", "--reference", pipeline / "photos", "--seeds", 1, "--num", 4, "--steps", 2
+    first = call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 2")
+    assert len(first) == 8 and first["v-prediction"] != first["default"]
+    monkeypatch.setattr(ablations, "Sampler", None)
+    assert call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 2") == first
+
+
+def test_attention_maps_are_the_weights_that_the_model_uses(monkeypatch):
+    model, used, real = random_model(), [], torch.nn.functional.scaled_dot_product_attention
+
+    def spy(q, k, v):  # with identity values, attention returns its own weights
+        used.append(real(q, k, torch.eye(k.shape[2]).expand(*k.shape[:2], -1, -1)).mean(1)[0])
+        return real(q, k, v)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    maps = attention.cls_attention(model, torch.randn(1, 17, 12), torch.tensor([0.3]), torch.tensor([1]))
+    torch.testing.assert_close(maps[0, 0].flatten(), used[0][0, 1:])
+    torch.testing.assert_close(maps[3, 1].flatten(), used[3][3:, 2])  # after the two in-context tokens
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
+def test_figures(pipeline):
+    assert call(attention, "--ckpt", pipeline / "run", "--label", "$x^$")["figure"].is_file()
+    assert len(list(call(tutorial_figures, "--ckpt", pipeline / "run")["out"].glob("*.png"))) == 3
+
+
+def test_the_benchmark_counts_operations_as_torch_does():
+    model = random_model(width=64)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model(torch.zeros(1, 17, 12), torch.zeros(1), torch.tensor([0]))
+    assert bench.forward_flops(model.shape) == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+def test_the_benchmark_runs(monkeypatch):
+    tiny = "--train-model", "nano", "--sample-model", "nano", "--grid", 2, "--repeats", 1
+    rows = launch("experiments/bench.py", *tiny, "--only", "picture, Heun")["rows"]
+    assert [row["passes"] for row in rows] == ["98", "81"]
+    monkeypatch.setattr(bench, "matmul_rate", lambda device: 1e9)
+    config = bench.Config(train_model="nano", sample_model="nano", grid=2, repeats=1)
+    for name in ("train", "forward", "reader", "decoder", "picture, GeoRK2 11"):
+        assert float(bench.run_case(name, bench.CASES[name][1][0], config)["images/s"]) > 0
