@@ -126,7 +126,7 @@ class Trainer:
 
 def activation_bytes(shape: Shape, bf16: bool, checkpointed: bool) -> int:
     """What one image keeps for the backward pass. The bytes a token and channel are measured on eager blocks."""
-    block = 80 if bf16 else 105
+    block = 82 if bf16 else 116
     per_value = 4 * shape.depth + block if checkpointed else block * shape.depth
     return (1 + shape.grid**2 + shape.context) * (shape.width * per_value + 32 * shape.channels)
 
