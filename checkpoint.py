@@ -3,7 +3,6 @@
 docs/formats.md lists a run's files.
 """
 
-import shutil
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ import flow
 import released
 from data import Stats
 from model import RiT, Shape
-from runtime import atomic, read_json, read_tensors, reading, require, say, write_json
+from runtime import read_json, read_tensors, reading, require, say, write_json
 
 FORMAT = 1
 STATE = "checkpoint.safetensors"  # weights, both averages and the optimiser, replaced as one
@@ -44,13 +43,9 @@ class Checkpoint:
     decoder: Path | None  # None stands for the released one
 
 
-def write_run(folder: Path, spec: Spec, stats: Stats, decoder: Path | None, training: dict[str, Any]) -> None:
-    """Everything but the training state."""
+def write_run(folder: Path, spec: Spec, stats: Stats, training: dict[str, Any]) -> None:
     write_json(folder / "run.json", {"format": FORMAT, "spec": asdict(spec), "training": training})
     stats.save(folder)
-    if decoder and not (folder / decode.FILE).exists():
-        with atomic(folder / decode.FILE) as scratch:
-            shutil.copyfile(decoder, scratch)
 
 
 def read_run(folder: Path) -> tuple[Spec, dict[str, Any]]:

@@ -87,7 +87,7 @@ class Decoder(nn.Module):
         image = tiles.reshape(B, 3, G * PATCH, G * PATCH)
         if self.shape.overlap:
             blend = blend_matrix(G).to(image.device)
-            image = blend @ image @ blend.T
+            image = (blend @ image @ blend.T).float()
         mean, std = image.new_tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])[..., None, None]
         return image * std + mean
 

@@ -21,7 +21,7 @@ from runtime import prefetch, reading, require, say
 HEIC = {".heic", ".heif"}
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"} | HEIC
 CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}  # and every name that starts with a dot
-SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "dev", "eval"}
 MAX_PIXELS = 500_000_000  # above any camera's; Pillow's own limit refuses a 200-megapixel phone
 Image.MAX_IMAGE_PIXELS = None
 
@@ -86,6 +86,7 @@ class Images:
             with reading(path / "samples.json", "sample.py's record"):
                 complete = json.loads((path / "samples.json").read_text())["complete"]
             require(complete, f"{path} holds only part of its samples: sample.py has not finished")
+            require(self.path.exists(), f"{path} holds no pictures: it was sampled without a decoder")
         self.files: list[tuple[tuple[str, ...], str]] = []
         self.skipped: list[str] = []
         names = self.open_folder() if path.is_dir() else self.open_npz()
@@ -101,7 +102,7 @@ class Images:
             __import__("pillow_heif").register_heif_opener()
         self.files = find_images(self.path)
         tops = {names[0] for names, _ in self.files if len(names) > 1}
-        splits = sorted(top for top in tops if top.lower() in SPLITS)
+        splits = sorted(top for top in tops if top.lower().rstrip("0123456789_-") in SPLITS)
         advice = f"{self.path} holds data splits ({', '.join(splits)}), not classes. Pass one of those folders"
         require(len(splits) < 2 and (not splits or len(tops) > 1), advice)
         own = self.path.resolve().name

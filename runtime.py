@@ -9,7 +9,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
@@ -65,6 +65,8 @@ def run(main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: str 
     except (MemoryError, RuntimeError) as error:  # only CUDA has an exception type for this
         if isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error):
             sys.exit(f"error: out of memory. Lower {smaller}")
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            sys.exit(f"error: compiling failed ({str(error).strip().splitlines()[0]}). Pass --no-compile")
         raise
     except KeyboardInterrupt:
         sys.exit(130)
@@ -78,9 +80,12 @@ def run(main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: str 
 def setup() -> torch.device:
     """Pick this process's device and, under torchrun, join the other processes."""
     keep_freed_memory()
-    device = torch.device("mps" if torch.backends.mps.is_available() and WORLD == 1 else "cpu")
-    if torch.cuda.is_available():
-        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+    best = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() and WORLD == 1 else "cpu"
+    device = torch.device(os.environ.get("NANORIT_DEVICE") or best)
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", device.index or 0)))
+        gpus = torch.cuda.device_count()
+        require(device.index < gpus, f"this machine has {gpus} GPU(s). Lower --nproc_per_node")
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # where we say float32, we mean it
     if WORLD > 1 and not dist.is_initialized():
@@ -99,6 +104,12 @@ def keep_freed_memory() -> None:
 
 def has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def compiles_by_default() -> bool:
+    """On CUDA cards that Triton supports."""
+    cuda = torch.cuda.is_available() and os.environ.get("NANORIT_DEVICE") != "cpu"
+    return cuda and torch.cuda.get_device_capability()[0] >= 8
 
 
 def autocast(device: torch.device, enabled: bool = True) -> torch.autocast:
@@ -156,7 +167,8 @@ def atomic(path: Path) -> Iterator[Path]:
         yield scratch
         with open(scratch, "rb+") as file:
             os.fsync(file.fileno())
-        scratch.chmod(scratch.parent.stat().st_mode & 0o666)  # safetensors makes its files private
+        with suppress(OSError):  # safetensors makes its files private, and some disks have no permissions
+            scratch.chmod(scratch.parent.stat().st_mode & 0o666)
         scratch.replace(path)
     except (OSError, SafetensorError) as error:
         raise UserError(f"could not write {path}: {error}") from error

@@ -73,8 +73,8 @@ class Config:
     """An official checkpoint's normalization_stats.pt, instead of a download."""
     bf16: bool = True
     """Use bfloat16 on a GPU. The paper samples in float32."""
-    compile: bool | None = None
-    """Default: with CUDA, from 512 pictures."""
+    compile: bool = field(default_factory=runtime.compiles_by_default)
+    """Default: on with CUDA, where it takes effect from 512 pictures."""
 
 
 SCHEDULES: dict[str, Callable[[Tensor, float], Tensor]] = {  # Table 9, with u = i / steps
@@ -219,8 +219,7 @@ def main(config: Config) -> dict[str, Any]:
     outputs = Outputs(config.out, spec.classes, labels)
     config = replace(with_defaults(config, spec), ckpt=name, num=len(labels), out=outputs.folder)
     config.bf16 &= runtime.has_bf16(device)
-    if config.compile is None:
-        config.compile = device.type == "cuda" and len(labels) >= COMPILE_FROM
+    config.compile &= device.type != "cuda" or len(labels) >= COMPILE_FROM
     if config.compile:
         model.compile_blocks()
     source = config.decoder or loaded.decoder, spec.encoder, spec.size

@@ -8,7 +8,7 @@ import math
 import signal
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from threading import Event
 from typing import Any, Literal
@@ -46,7 +46,7 @@ class Config:
     """A decoder for the previews, instead of the cache's or the released one."""
     steps: int | None = None
     epochs: int | None = None
-    """Default: 800."""
+    """Default: 800, or the length that a resumed run was given."""
     batch: int = 1536
     """Images in an update, over all processes."""
     micro_batch: int | None = None
@@ -63,8 +63,8 @@ class Config:
     """Steps between validation losses and previews."""
     guidance: float | None = None
     """The run's default for sampling. Default: 3.7 with 1,000 classes, else 2."""
-    compile: bool | None = None
-    """Default: on with CUDA."""
+    compile: bool = field(default_factory=runtime.compiles_by_default)
+    """Default: on with CUDA, from Ampere cards on."""
     prediction: Literal["x", "v"] = "x"
     schedule: Literal["shifted", "logit_normal"] = "shifted"
     shift: float | None = None
@@ -156,16 +156,18 @@ def main(config: Config) -> dict[str, Any]:
     spec.guidance = spec.guidance if config.guidance is None else config.guidance
     model.checkpoint_activations = config.checkpoint_activations
     objective = Objective(spec, start.stats.to(device), config.schedule, config.cls_weight)
-    trainer = Trainer(model, objective, device.type == "cuda" if config.compile is None else config.compile)
+    trainer = Trainer(model, objective, config.compile)
     record: dict[str, Any] = {}
     if before:
         with reading(config.out / STATE, "this run's checkpoint"):
             state, record = read_tensors(config.out / STATE)
             trainer.restore(state, record["step"])
+        del state  # it maps the file, whose disk space would stay taken after the next save
 
     rows, held_out = split(cache.labels)
     epoch = len(rows) / config.batch
-    steps = config.steps or math.ceil((config.epochs or PAPER_EPOCHS) * epoch)
+    steps = math.ceil(config.epochs * epoch) if config.epochs else config.steps or before.get("steps")
+    steps = steps or math.ceil(PAPER_EPOCHS * epoch)
     warmup = before.get("warmup") or math.ceil(min(max(WARMUP_EPOCHS * epoch, 100), steps / 10))
     lr = config.lr or before.get("lr") or default_lr(config.batch, spec.shape.width)
     micro_batch = min(config.micro_batch or fitting_micro_batch(model, device), math.ceil(config.batch / WORLD))
@@ -173,14 +175,18 @@ def main(config: Config) -> dict[str, Any]:
     say(f"{len(rows)} training images, {len(held_out)} held out, {len(spec.classes)} classes, shift {spec.shift:.2f}")
     say(f"step {trainer.step} of {steps}, batch {config.batch} ({micro_batch} at a time), learning rate {lr:.1e}")
 
-    candidates = config.decoder, config.out / decode.FILE, config.cache / decode.FILE, start.decoder
+    own = config.out / decode.FILE
+    candidates = own if before else None, config.cache / decode.FILE, start.decoder
     path = config.decoder or next((path for path in candidates if path and path.exists()), None)
     decoder = released.find_decoder(path, spec.encoder, spec.size, "previews") if RANK == 0 else None
     runtime.barrier()  # every process has looked at the folder before anything in it changes
     if RANK == 0:
-        training = asdict(config) | {"lr": lr, "warmup": warmup, "cache_id": cache.info["id"]}
-        fitted = path if path and path.suffix == ".safetensors" else None
-        checkpoint.write_run(config.out, spec, start.stats, fitted, training)
+        training = asdict(config) | {"steps": steps, "lr": lr, "warmup": warmup, "cache_id": cache.info["id"]}
+        checkpoint.write_run(config.out, spec, start.stats, training)
+        if path is None:
+            own.unlink(missing_ok=True)  # from an attempt that never saved
+        elif decoder and path != own:
+            decoder.save(own, spec.encoder)
         monitor = Monitor(config.out, trainer, cache, decoder and decoder.to(device), micro_batch)
 
     terminated, stop = Event(), False
@@ -196,7 +202,7 @@ def main(config: Config) -> dict[str, Any]:
             bar.update()
             step, stop = trainer.step, bool(runtime.total(torch.tensor(float(terminated.is_set()))))
             save = stop or step == steps or step % config.save_every == 0
-            evaluate = step == steps or step % config.eval_every == 0
+            evaluate = step == steps or (step % config.eval_every == 0 and not stop)
             if not (save or evaluate or step % LOG_EVERY == 0):
                 continue
             # A NaN anywhere since the last look shows in these means, on every process, before it can be saved.

@@ -84,7 +84,8 @@ class Trainer:
             model.compile_blocks()
         self.net: Any = model
         if WORLD > 1:
-            self.net = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False, gradient_as_bucket_view=True)
+            torch._dynamo.config.optimize_ddp = False  # it would cut each compiled block into pieces
+            self.net = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
     def update(self, batches: list[Batch], global_batch: int, lr: float) -> Tensor:
         """Returns (loss, gradient norm), left on the device: reading them would make the host wait for the GPU."""
@@ -95,7 +96,7 @@ class Trainer:
                 loss = self.objective(self.net, batch) * (len(batch.y) * WORLD / global_batch)
                 loss.backward()
             losses.append(loss.detach())
-        norm = nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM, foreach=True)
+        norm = nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM)
         self.optimizer.param_groups[0]["lr"] = lr
         self.optimizer.step()
         self.optimizer.zero_grad()

@@ -147,6 +147,10 @@ def picture(config: Config, device: torch.device, mode: str, _: Path, settings: 
         net = lambda *inputs: torch.cat(list(map(model, *(part.chunk(2) for part in inputs))))  # type: ignore  # noqa: E731
     for guidance in (1, 3.7):  # meet both batch shapes before the clock starts
         sample.generate(net, spec, z, y, replace(settings, solver="euler", steps=1, guidance=guidance, interval=(0, 1)))
+    with runtime.autocast(device, settings.bf16):
+        pixels(z)
+    if settings.solver == "geork2":  # and the linear algebra's first call
+        sample.generate(net, spec, z, y, replace(settings, steps=1, guidance=1))
     start = clock()
     x, passes = sample.generate(net, spec, z, y, settings)
     with runtime.autocast(device, settings.bf16):
@@ -205,7 +209,8 @@ def run_case(name: str, mode: str, config: Config) -> dict[str, Any]:
         mode = ("compiled" if gpu else "eager") if mode == "default" else mode
         before = matmul_rate(device)
         result = CASES[name][0](config, device, mode, Path(stack.enter_context(tempfile.TemporaryDirectory())))
-    host = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN if name == "start-up" else resource.RUSAGE_SELF)
+    host = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     row = {"case": name, "mode": mode, "peak GB": f"{(torch.cuda.max_memory_allocated() if gpu else host) / 1e9:.1f}"}
     rate, images = (before + matmul_rate(device)) / 2, result.get("images")
     row |= {"images/s": f"{images:.4g}"} if images else {"seconds": f"{result['seconds']:.1f}"}

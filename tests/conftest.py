@@ -1,9 +1,13 @@
+import os
+
 import pytest
 from helpers import call, clustered_cache, make_photos
 
 import decode
 import encode
 import train
+
+os.environ["NANORIT_DEVICE"] = "cpu"  # exact comparisons need it; test_gpu.py covers the accelerator
 
 
 @pytest.fixture(autouse=True)

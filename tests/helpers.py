@@ -19,7 +19,6 @@ TINY_STATS = GOLDEN / "normalization_stats_tiny.pt"
 TINY_DECODER = GOLDEN / "rae_decoder_tiny.pt"
 OFFICIAL = ["--ckpt", TINY, "--stats", TINY_STATS, "--decoder", TINY_DECODER]
 TINY_ENCODER = "an encoder of width 24"
-CPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def call(script, *flags):
@@ -33,7 +32,7 @@ def command(script, *flags, processes=1):
 
 
 def launch(script, *flags, processes=1, env=None, check=True, **options):
-    environment = os.environ | (CPU if processes > 1 else {}) | (env or {})
+    environment = os.environ | (env or {})
     line = command(script, *flags, processes=processes)
     done = subprocess.run(line, capture_output=True, text=True, env=environment, timeout=300, **options)
     if not check:

@@ -1,6 +1,5 @@
 """The cache, and the decoder that is fitted to it."""
 
-import os
 import shutil
 import subprocess
 import time
@@ -10,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import CPU, ROOT, call, command, contents, launch, make_photos, picture, write_cache
+from helpers import ROOT, call, command, contents, launch, make_photos, picture, write_cache
 
 import decode
 import encode
@@ -49,8 +48,8 @@ def test_statistics_are_exact_and_finite(tmp_path, count):
 
 def test_killed_and_parallel_encoding_give_the_same_cache(tmp_path):
     flags = "--images", make_photos(tmp_path / "photos", {"a": 200, "b": 100}), "--size", 16, "--out"
-    launch("encode.py", *flags, "whole", env=CPU)
-    job = subprocess.Popen(command("encode.py", *flags, "killed"), stderr=subprocess.DEVNULL, env=os.environ | CPU)
+    launch("encode.py", *flags, "whole")
+    job = subprocess.Popen(command("encode.py", *flags, "killed"), stderr=subprocess.DEVNULL)
     while not Path("killed/features-001.bin").exists() and job.poll() is None:
         time.sleep(0.005)
     job.kill()
@@ -58,7 +57,7 @@ def test_killed_and_parallel_encoding_give_the_same_cache(tmp_path):
     with pytest.raises(UserError, match="half-written"):
         Cache(Path("killed"))
     first = Path("killed/features-000.bin").stat().st_mtime_ns
-    launch("encode.py", *flags, "killed", env=CPU)
+    launch("encode.py", *flags, "killed")
     assert contents(Path("killed")) == contents(Path("whole"))
     assert Path("killed/features-000.bin").stat().st_mtime_ns == first
 

@@ -98,7 +98,7 @@ def test_a_flat_folder_is_one_class_and_loose_images_are_announced(tmp_path, cap
     assert "beside the class folders" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("splits", [("train", "val"), ("Train", "test", "extra"), ("train",)])
+@pytest.mark.parametrize("splits", [("train", "val"), ("Train", "test", "extra"), ("train",), ("train2017", "val2017")])
 def test_splits_are_not_classes(tmp_path, splits):
     with pytest.raises(UserError, match="data splits"):
         Images(make_photos(tmp_path / "set", {f"{split}/cats": 1 for split in splits}))

@@ -107,6 +107,7 @@ def test_bfloat16_stays_close_to_float32():
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for the CPU needs a C++ compiler")
 def test_compiled_blocks_match_eager_ones():
     results = []
+    torch.compiler.reset()
     for compiled in (False, True):
         model = random_model(depth=2, context_start=0)
         if compiled:

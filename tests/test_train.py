@@ -1,5 +1,4 @@
 import json
-import os
 import random
 import resource
 import shutil
@@ -12,7 +11,18 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from helpers import CPU, TINY, TINY_STATS, call, clustered_cache, command, contents, launch, random_model, write_cache
+from helpers import (
+    TINY,
+    TINY_DECODER,
+    TINY_STATS,
+    call,
+    clustered_cache,
+    command,
+    contents,
+    launch,
+    random_model,
+    write_cache,
+)
 from safetensors.torch import load_file
 
 import checkpoint
@@ -33,7 +43,7 @@ def saved_step(run):
 
 
 def start_until(step, *flags):
-    job = subprocess.Popen(command("train.py", *flags), stderr=subprocess.DEVNULL, env=os.environ | CPU)
+    job = subprocess.Popen(command("train.py", *flags), stderr=subprocess.DEVNULL)
     while not step() and job.poll() is None:
         time.sleep(0.01)
     return job
@@ -137,7 +147,7 @@ def test_accumulation_checkpointing_and_processes_give_the_same_update(cache, mo
 
 def test_kills_and_sigterm_end_bit_identical(cache):
     flags, rng = (*NANO, "--steps", 60, "--save-every", 2, "--out"), random.Random(0)
-    launch("train.py", *flags, "whole", env=CPU)
+    launch("train.py", *flags, "whole")
     for while_saving in (False, True, False):
         job = start_until(lambda start=saved_step("killed"): saved_step("killed") > start, *flags, "killed")  # noqa: B008
         time.sleep(rng.uniform(0, 0.1))
@@ -145,7 +155,7 @@ def test_kills_and_sigterm_end_bit_identical(cache):
             time.sleep(0.001)
         job.kill()
         assert job.wait() == -signal.SIGKILL
-    launch("train.py", *flags, "killed", env=CPU)
+    launch("train.py", *flags, "killed")
     ours, theirs = contents(Path("killed")), contents(Path("whole"))
     assert ours.keys() == theirs.keys() and all(ours[name] == theirs[name] for name in (STATE, "metrics.jsonl"))
 
@@ -153,7 +163,7 @@ def test_kills_and_sigterm_end_bit_identical(cache):
     job = start_until(Path("terminated/loss.png").exists, *flags)
     job.terminate()
     assert job.wait() == 143 and 5 <= saved_step("terminated") < 60
-    launch("train.py", *flags, env=CPU)
+    launch("train.py", *flags)
     torch.testing.assert_close(load_file(f"terminated/{STATE}"), load_file(f"whole/{STATE}"), atol=0, rtol=0)
 
 
@@ -237,3 +247,11 @@ def test_fine_tuning_on_another_encoders_cache_is_refused(pipeline):
     with pytest.raises(UserError, match="the cache has dinov2-s at 32"):
         call(train, "--cache", pipeline / "cache", "--init-from", TINY, "--stats", TINY_STATS)
     assert not Path("out").exists()
+
+
+def test_a_restart_keeps_the_length_and_drops_a_stale_decoder(cache):
+    call(train, *NANO, "--steps", 2, "--decoder", TINY_DECODER)
+    assert call(train, *NANO)["step"] == 2 and checkpoint.load("out/run").decoder
+    Path("out/run", STATE).unlink()  # as if it had died before its first save
+    call(train, *NANO, "--steps", 1)
+    assert checkpoint.load("out/run").decoder is None
