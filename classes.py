@@ -18,7 +18,8 @@ def imagenet() -> dict[str, str]:
 
 def synonyms(name: str) -> list[str]:
     """An ImageNet folder name such as n01443537 has English names; any other name is itself."""
-    return imagenet().get(name, "").split(", ") if re.fullmatch(r"n\d{8}", name) and name in imagenet() else [name]
+    is_synset = re.fullmatch(r"n\d{8}", name) and name in imagenet()
+    return imagenet()[name].split(", ") if is_synset else [name]
 
 
 def loosely(name: str) -> str:

@@ -80,6 +80,13 @@ def low_rank_inverse(h: Tensor, values: Tensor, basis: Tensor) -> Tensor:
 class History:
     """What one guidance branch remembers. Every tensor has a row for each picture, and rows never mix."""
 
+    t: float  # of the last real pass
+    h: Tensor  # what the blocks added then, (B, 1+N, D)
+    slope: Tensor  # dh/dt between the last two real passes
+    direction: Tensor  # that slope, projected
+    correction: Tensor | float = 0.0
+    spiked: Tensor  # (B,)
+
     def __init__(self, settings: Settings) -> None:
         self.settings, self.count = settings, 0
         self.accelerations: deque[Tensor] = deque(maxlen=ROLLBACK_WINDOW)
@@ -87,7 +94,9 @@ class History:
     def forecast(self, t: float) -> Tensor:
         if self.count == 1:
             return self.h
-        return self.h + self.trust * ((t - self.t) * self.direction - self.correction)
+        # Rollback: where the features have just turned sharply, hold them instead of extrapolating.
+        trust = self.settings.damping * ~self.spiked[:, None, None]
+        return self.h + trust * ((t - self.t) * self.direction - self.correction)
 
     def observe(self, t: float, h: Tensor, activations: Sequence[Tensor]) -> None:
         """Learn from a real pass."""
@@ -96,21 +105,16 @@ class History:
             self.update_metric(activations)
         if self.count:
             slope, miss = (h - self.h) / (t - self.t), self.forecast(t) - h
-            self.spiked = (
-                self.is_spike((slope - self.slope) * (t - self.t)) if self.count > 1 else h.new_zeros(len(h)) > 0
-            )
-            # Rollback: where the features have just turned sharply, hold them instead of extrapolating.
-            self.trust: Tensor = s.damping * ~self.spiked[:, None, None]
-            self.slope: Tensor = slope
-            self.direction: Tensor = slope @ self.basis @ self.basis.mT if s.project else slope
-            self.correction: Tensor | float = 0.0
-            if s.correction and self.count > 1:  # times the smallest kept eigenvalue, so the gain is at most lambda
-                self.correction = (
-                    s.correction * self.values[:, :1, None] * low_rank_inverse(miss, self.values, self.basis)
-                )
-        self.t: float = t
-        self.h: Tensor = h
-        self.count += 1
+            self.direction = slope @ self.basis @ self.basis.mT if s.project else slope
+            if self.count > 1:  # only now has there been a forecast with a slope, to miss or to turn away from
+                self.spiked = self.is_spike((slope - self.slope) * (t - self.t))
+                if s.correction:  # times the smallest kept eigenvalue, so the gain is at most lambda
+                    gain = s.correction * self.values[:, :1, None]
+                    self.correction = gain * low_rank_inverse(miss, self.values, self.basis)
+            self.slope = slope
+        else:
+            self.spiked = h.new_zeros(len(h), dtype=torch.bool)
+        self.t, self.h, self.count = t, h, self.count + 1
 
     def update_metric(self, activations: Sequence[Tensor]) -> None:
         s, fresh = self.settings, covariance(activations)
@@ -126,7 +130,7 @@ class History:
             self.values, self.basis = top_eigenpairs(self.metric, self.basis, iterations)
 
     def is_spike(self, acceleration: Tensor) -> Tensor:
-        variance, spiked = acceleration.var(dim=(1, 2)), acceleration.new_zeros(len(acceleration)) > 0
+        variance, spiked = acceleration.var(dim=(1, 2)), torch.zeros_like(self.spiked)
         if self.settings.rollback and len(self.accelerations) == ROLLBACK_WINDOW:
             spiked = variance > self.settings.rollback * torch.stack(list(self.accelerations)).quantile(0.5, dim=0)
         self.accelerations.append(variance)

@@ -8,6 +8,7 @@ import unicodedata
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from importlib import import_module
 from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
@@ -99,7 +100,7 @@ class Images:
 
     def open_folder(self) -> np.ndarray:
         if find_spec("pillow_heif"):
-            __import__("pillow_heif").register_heif_opener()
+            import_module("pillow_heif").register_heif_opener()
         self.files = find_images(self.path)
         tops = {names[0] for names, _ in self.files if len(names) > 1}
         splits = sorted(top for top in tops if top.lower().rstrip("0123456789_-") in SPLITS)

@@ -7,6 +7,7 @@ python train.py --model s --batch 64 --steps 5000
 import math
 import signal
 import sys
+from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
@@ -25,7 +26,7 @@ from data import VARIANCE_EPS, Cache, Stats
 from model import SIZES, RiT, Shape
 from monitor import Monitor, split
 from runtime import RANK, WORLD, read_tensors, reading, require, require_at_least, say, write_tensors
-from trainer import Objective, Trainer, draw, fitting_micro_batch
+from trainer import Batch, Objective, Trainer, draw, fitting_micro_batch
 
 PAPER_EPOCHS, WARMUP_EPOCHS, LOG_EVERY = 800, 5, 50
 INHERITED = ("model", "prediction", "cls", "standardize", "label_std")  # fine-tuning takes these from its source
@@ -143,6 +144,66 @@ def lr_factor(step: int, steps: int, warmup: int, decay: bool) -> float:
     return min((step + 1) / warmup, 2 * (1 - step / steps) if decay else 1, 1)
 
 
+def open_run(config: Config, start: Checkpoint, training: dict[str, Any], resuming: bool) -> decode.Decoder | None:
+    """Write all of the run but its weights. The first process gets the decoder for the previews."""
+    spec, own = start.spec, config.out / decode.FILE
+    candidates = own if resuming else None, config.cache / decode.FILE, start.decoder
+    path = config.decoder or next((path for path in candidates if path and path.exists()), None)
+    decoder = released.find_decoder(path, spec.encoder, spec.size, "previews") if RANK == 0 else None
+    runtime.barrier()  # every process has looked at the folder before anything in it changes
+    if RANK == 0:
+        checkpoint.write_run(config.out, spec, start.stats, training)
+        if path is None:
+            own.unlink(missing_ok=True)  # from an attempt that never saved
+        elif decoder and path != own:
+            decoder.save(own, spec.encoder)
+    return decoder
+
+
+def loop(
+    trainer: Trainer, batches: Iterable[list[Batch]], monitor: Monitor | None, config: Config, warmup: int
+) -> dict[str, float]:
+    """Update, log and save until the last step or SIGTERM. Returns the last record."""
+    assert config.steps and config.lr
+    steps, terminated, stop = config.steps, Event(), False
+    handler = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    recent: list[torch.Tensor] = []
+    record: dict[str, float] = {}
+    saving: Future[None] | None = None
+    with runtime.progress("train", steps, trainer.step) as bar, ThreadPoolExecutor(1) as saver:
+        for batch in batches:
+            rate = config.lr * lr_factor(trainer.step, steps, warmup, config.decay)
+            recent.append(trainer.update(batch, config.batch, rate))
+            bar.update()
+            step, stop = trainer.step, bool(runtime.total(torch.tensor(float(terminated.is_set()))))
+            save = stop or step == steps or step % config.save_every == 0
+            evaluate = step == steps or (step % config.eval_every == 0 and not stop)
+            if not (save or evaluate or step % LOG_EVERY == 0):
+                continue
+            # A NaN anywhere since the last look shows in these means, on every process, before it can be saved.
+            loss, norm = (runtime.total(torch.stack(recent).mean(0)) / WORLD).tolist()
+            advice = "Nothing of it was saved. Run again with a lower --lr"
+            require(math.isfinite(loss + norm), f"the loss or its gradient became non-finite by step {step}. {advice}")
+            record, recent = {"step": step, "loss": loss, "grad_norm": norm, "lr": rate}, []
+            bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
+            if monitor:  # the first process
+                monitor.log(record, evaluate)
+                if saving and (save or saving.done()):
+                    saving.result()  # raises if the disk filled up
+                if save:
+                    saving = saver.submit(write_tensors, config.out / STATE, trainer.state(), record)
+                    if trainer.parameters[0].is_cpu or stop or step == steps:  # only a GPU's state is a copy
+                        saving.result()
+            if stop:
+                break
+    signal.signal(signal.SIGTERM, handler)
+    runtime.barrier()
+    if stop and trainer.step < steps:
+        say(f"terminated: saved step {trainer.step}. The same command resumes")
+        sys.exit(128 + signal.SIGTERM)
+    return record
+
+
 def main(config: Config) -> dict[str, Any]:
     check(config)
     device, cache, before = runtime.setup(), Cache(config.cache), dict[str, Any]()
@@ -170,62 +231,17 @@ def main(config: Config) -> dict[str, Any]:
     steps = steps or math.ceil(PAPER_EPOCHS * epoch)
     warmup = before.get("warmup") or math.ceil(min(max(WARMUP_EPOCHS * epoch, 100), steps / 10))
     lr = config.lr or before.get("lr") or default_lr(config.batch, spec.shape.width)
+    plan = {"steps": steps, "lr": lr, "warmup": warmup, "cache_id": cache.info["id"]}
     micro_batch = min(config.micro_batch or fitting_micro_batch(model, device), math.ceil(config.batch / WORLD))
     say(f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters on {WORLD} x {device.type}")
     say(f"{len(rows)} training images, {len(held_out)} held out, {len(spec.classes)} classes, shift {spec.shift:.2f}")
     say(f"step {trainer.step} of {steps}, batch {config.batch} ({micro_batch} at a time), learning rate {lr:.1e}")
 
-    own = config.out / decode.FILE
-    candidates = own if before else None, config.cache / decode.FILE, start.decoder
-    path = config.decoder or next((path for path in candidates if path and path.exists()), None)
-    decoder = released.find_decoder(path, spec.encoder, spec.size, "previews") if RANK == 0 else None
-    runtime.barrier()  # every process has looked at the folder before anything in it changes
-    if RANK == 0:
-        training = asdict(config) | {"steps": steps, "lr": lr, "warmup": warmup, "cache_id": cache.info["id"]}
-        checkpoint.write_run(config.out, spec, start.stats, training)
-        if path is None:
-            own.unlink(missing_ok=True)  # from an attempt that never saved
-        elif decoder and path != own:
-            decoder.save(own, spec.encoder)
-        monitor = Monitor(config.out, trainer, cache, decoder and decoder.to(device), micro_batch)
-
-    terminated, stop = Event(), False
-    handler = signal.signal(signal.SIGTERM, lambda *_: terminated.set())
+    decoder = open_run(config, start, asdict(config) | plan, resuming=bool(before))
+    monitor = Monitor(config.out, trainer, cache, decoder and decoder.to(device), micro_batch) if RANK == 0 else None
     todo = range(trainer.step, steps)
     batches = runtime.prefetch(lambda step: draw(cache, rows, step, config.batch, micro_batch, config.seed), todo, 2)
-    recent: list[torch.Tensor] = []
-    saving: Future[None] | None = None
-    with runtime.progress("train", steps, trainer.step) as bar, ThreadPoolExecutor(1) as saver:
-        for batch in batches:
-            rate = lr * lr_factor(trainer.step, steps, warmup, config.decay)
-            recent.append(trainer.update(batch, config.batch, rate))
-            bar.update()
-            step, stop = trainer.step, bool(runtime.total(torch.tensor(float(terminated.is_set()))))
-            save = stop or step == steps or step % config.save_every == 0
-            evaluate = step == steps or (step % config.eval_every == 0 and not stop)
-            if not (save or evaluate or step % LOG_EVERY == 0):
-                continue
-            # A NaN anywhere since the last look shows in these means, on every process, before it can be saved.
-            loss, norm = (runtime.total(torch.stack(recent).mean(0)) / WORLD).tolist()
-            advice = "Nothing of it was saved. Run again with a lower --lr"
-            require(math.isfinite(loss + norm), f"the loss or its gradient became non-finite by step {step}. {advice}")
-            record, recent = {"step": step, "loss": loss, "grad_norm": norm, "lr": rate}, []
-            bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
-            if RANK == 0:
-                monitor.log(record, evaluate)
-                if saving and (save or saving.done()):
-                    saving.result()  # raises if the disk filled up
-                if save:
-                    saving = saver.submit(write_tensors, config.out / STATE, trainer.state(), record)
-                    if device.type == "cpu" or stop or step == steps:  # only a GPU's state is a copy
-                        saving.result()
-            if stop:
-                break
-    signal.signal(signal.SIGTERM, handler)
-    runtime.barrier()
-    if stop and trainer.step < steps:
-        say(f"terminated: saved step {trainer.step}. The same command resumes")
-        sys.exit(128 + signal.SIGTERM)
+    record = loop(trainer, batches, monitor, replace(config, steps=steps, lr=lr), warmup) or record
     return record | {"out": config.out}
 
 
