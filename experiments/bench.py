@@ -15,6 +15,7 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -46,7 +47,7 @@ class Config:
     """Default: s on a CPU, xl on a GPU."""
     sample_model: str = "xl"
     grid: int = 16
-    repeats: int = 5
+    repeats: int = 7
     run: Path = Path("out/demo/run")
     """For the start-up case, which is left out if this does not exist."""
     out: Path = Path("out/bench")
@@ -72,7 +73,23 @@ def median_seconds(work: Callable[[], object], repeats: int, warmup: int = 1) ->
 def matmul_rate(device: torch.device) -> float:
     side, dtype = (8192, torch.bfloat16) if runtime.has_bf16(device) else (2048, torch.float32)
     a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
-    return 2 * side**3 / median_seconds(lambda: torch.mm(a, b, out=out), 15)
+    return 2 * side**3 / median_seconds(lambda: torch.mm(a, b, out=out), 3)
+
+
+def throughput(
+    work: Callable[[], object], images: int, flops: float, repeats: int, device: torch.device, warmup: int = 1
+) -> dict[str, float]:
+    """A shared machine's speed drifts, so each call is compared with the matrix products just before and after it."""
+    for _ in range(warmup):
+        work()
+    rates, seconds = [matmul_rate(device)], []
+    for _ in range(repeats):
+        seconds.append(median_seconds(work, 1, warmup=0))
+        rates.append(matmul_rate(device))
+    shares = [images * flops / s / statistics.mean(pair) for s, pair in zip(seconds, pairwise(rates), strict=True)]
+    low, share, high = np.percentile(shares, [25, 50, 75])
+    speed, rate = images / statistics.median(seconds), statistics.median(rates)
+    return {"images": speed, "flops": flops, "rate": rate, "share": share, "low": low, "high": high}
 
 
 def fake_cache(folder: Path, count: int, grid: int) -> Cache:
@@ -103,8 +120,8 @@ def train(config: Config, device: torch.device, mode: str, folder: Path) -> dict
             ours.optimizer = torch.optim.AdamW(ours.parameters, betas=trainer.BETAS, weight_decay=0)
             stack.enter_context(patch.object(torch, "_foreach_lerp_", looped_lerp))
             batches = map(read, range(config.repeats + 2))
-        seconds = median_seconds(lambda: ours.update(next(batches), batch, 1e-4), config.repeats, warmup=2)
-    return {"images": batch / seconds, "flops": 3 * forward_flops(spec.shape)}
+        flops = 3 * forward_flops(spec.shape)
+        return throughput(lambda: ours.update(next(batches), batch, 1e-4), batch, flops, config.repeats, device, 2)
 
 
 def sampling_inputs(config: Config, device: torch.device, mode: str) -> tuple[RiT, Any, Tensor, Tensor]:
@@ -120,8 +137,7 @@ def sampling_inputs(config: Config, device: torch.device, mode: str) -> tuple[Ri
 def forward(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
     model, spec, z, y = sampling_inputs(config, device, mode)
     with runtime.autocast(device, mode != "baseline"):
-        seconds = median_seconds(lambda: model(z, y * 0 + 0.5, y), config.repeats)
-    return {"images": len(z) / seconds, "flops": forward_flops(spec.shape)}
+        return throughput(lambda: model(z, y * 0 + 0.5, y), len(z), forward_flops(spec.shape), config.repeats, device)
 
 
 def decoder_for(config: Config, device: torch.device) -> Decoder:
@@ -132,10 +148,9 @@ def decoder_for(config: Config, device: torch.device) -> Decoder:
 def decoder(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
     net, x = decoder_for(config, device), torch.randn(32 if device.type == "cuda" else 1, 1 + config.grid**2, 384)
     D, T = net.shape.width, x.shape[1]
-    with runtime.autocast(device, mode != "baseline"):
-        seconds = median_seconds(lambda: net.pixels(x), config.repeats)
     flops = 2 * T * D * (net.shape.depth * (4 * D + 2 * net.shape.inner + 2 * T) + 384 + 768)
-    return {"images": len(x) / seconds, "flops": flops}
+    with runtime.autocast(device, mode != "baseline"):
+        return throughput(lambda: net.pixels(x), len(x), flops, config.repeats, device)
 
 
 def picture(config: Config, device: torch.device, mode: str, _: Path, settings: sample.Config) -> dict[str, float]:
@@ -207,17 +222,17 @@ def run_case(name: str, mode: str, config: Config) -> dict[str, Any]:
         device = runtime.setup()
         gpu = device.type == "cuda"
         mode = ("compiled" if gpu else "eager") if mode == "default" else mode
-        before = matmul_rate(device)
         result = CASES[name][0](config, device, mode, Path(stack.enter_context(tempfile.TemporaryDirectory())))
     usage = resource.getrusage(resource.RUSAGE_CHILDREN if name == "start-up" else resource.RUSAGE_SELF)
     host = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     row = {"case": name, "mode": mode, "peak GB": f"{(torch.cuda.max_memory_allocated() if gpu else host) / 1e9:.1f}"}
-    rate, images = (before + matmul_rate(device)) / 2, result.get("images")
-    row |= {"images/s": f"{images:.4g}"} if images else {"seconds": f"{result['seconds']:.1f}"}
+    images = result.get("images")
+    row |= {"images/s": f"{images:.5g}"} if images else {"seconds": f"{result['seconds']:.1f}"}
     if "passes" in result:
         row["passes"] = str(result["passes"])
     if images and "flops" in result:
-        row["of matmul rate"] = f"{images * result['flops'] / rate:.0%} of {rate / 1e9:.0f} GFLOP/s"
+        row["of matmul rate"] = "{share:.0%} (quartiles {low:.0%} to {high:.0%})".format(**result)
+        row["matmul GFLOP/s"] = f"{result['rate'] / 1e9:.0f}"
         peaks = [peak for card, peak in BF16_PEAKS.items() if gpu and card in torch.cuda.get_device_name()]
         row |= {"of bf16 peak": f"{images * result['flops'] / peaks[0]:.0%}"} if peaks else {}
     return row
