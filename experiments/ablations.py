@@ -31,6 +31,7 @@ ABLATIONS = {
     "no CLS token": "--no-cls",
     "DINOv2-B": "",
 }
+REFERENCES = "real", "reconstructed"
 
 
 @dataclass
@@ -60,14 +61,17 @@ def demo_cache(encoder: str, out: Path) -> Path:
     return cache
 
 
-def scores(run: Path, config: Config) -> dict[str, float]:
+def scores(run: Path, config: Config, judges: dict[str, list[Judge]]) -> dict[str, list[float]]:
+    """For each kind of [CLS] noise, a distance to each of REFERENCES. `judges` keeps them for each encoder."""
     path, key = run / "scores.json", [str(config.reference), config.recipe, config.num, config.steps]
     if not path.exists() or json.loads(path.read_text())["key"] != key:
         sampler, found = Sampler(str(run)), {}
-        judge = Judge(config.reference, sampler.spec.size)
+        if sampler.spec.encoder not in judges:
+            judges[sampler.spec.encoder] = [Judge(config.reference, sampler.spec.size, s) for s in (None, sampler)]
         for noise in ("coupled", "independent")[: 2 if run.name.startswith("default") else 1]:
             settings = sample.Config(steps=config.steps, guidance=1, coupled=noise == "coupled")
-            found[noise] = judge(sampler.pixels(sampler.draw(settings, config.num)[0]))
+            pixels = sampler.pixels(sampler.draw(settings, config.num)[0])
+            found[noise] = [judge(pixels) for judge in judges[sampler.spec.encoder]]
         runtime.write_json(path, {"key": key, **found})
     return json.loads(path.read_text())
 
@@ -79,7 +83,8 @@ def main(config: Config) -> dict[str, Any]:
     small, base = config.cache, config.base_cache
     if small is None:
         small, base = demo_cache("dinov2-s", config.out), demo_cache("dinov2-b", config.out)
-    results: dict[str, list[float]] = {}
+    results: dict[str, list[list[float]]] = {}
+    judges: dict[str, list[Judge]] = {}
     for seed in range(config.seeds):
         for name, change in ABLATIONS.items():
             if (cache := base if name == "DINOv2-B" else small) is None:
@@ -91,14 +96,16 @@ def main(config: Config) -> dict[str, Any]:
             else:
                 launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={config.processes}"]
                 subprocess.run([sys.executable, *launch, train.__file__, *map(str, flags)], check=True)
-            found = scores(run, config)
+            found = scores(run, config, judges)
             results.setdefault(name, []).append(found["coupled"])
             if "independent" in found:
                 results.setdefault("independent CLS noise", []).append(found["independent"])
-    rows = []
-    for name, values in results.items():
-        changes = [value - default for value, default in zip(values, results["default"], strict=True)]
-        rows.append({"variant": name, "Fréchet": mean_std(values, 1), "change, seed by seed": mean_std(changes, 1)})
+    rows = [{"variant": name} for name in results]
+    for row, distances in zip(rows, results.values(), strict=True):
+        for index, reference in enumerate(REFERENCES):
+            values = [seed[index] for seed in distances]
+            changes = [value - default[index] for value, default in zip(values, results["default"], strict=True)]
+            row |= {f"to {reference}": mean_std(values, 1), f"change ({reference})": mean_std(changes, 1)}
     report(config.out / "ablations.md", rows)
     return results
 

@@ -16,7 +16,7 @@ import released
 import runtime
 import sample
 from checkpoint import Spec
-from encode import pretrained
+from encode import Encoder, pretrained
 from images import Images, spread
 from metrics import Moments, frechet
 from model import SIZES, RiT, Shape
@@ -66,10 +66,15 @@ def relative_error(x: Tensor, converged: Tensor) -> float:
 class Judge:
     """A Frechet distance to real images in a space that RiT was not trained in: ResNet-18 at the pictures' size."""
 
-    def __init__(self, reference: Path, size: int) -> None:
+    def __init__(self, reference: Path, size: int, through: Sampler | None = None) -> None:
+        """With `through`, the real images are encoded and decoded first, so that the decoder's blur cancels."""
         self.device, images = runtime.setup(), Images(reference)
         self.net = pretrained("resnet18.a1_in1k", "47 MB", None).to(self.device)
-        self.real = self.moments(images.read(spread(len(images), 10_000), size)[1])
+        pixels = images.read(spread(len(images), 10_000), size)[1]
+        if through:
+            encoder = Encoder(through.spec.encoder, size).to(self.device)
+            pixels = torch.cat([through.decoder.pixels(encoder(part)) for part in pixels.split(through.batch)])
+        self.real = self.moments(pixels)
 
     def moments(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         sums = Moments(self.net.num_features)
