@@ -64,14 +64,17 @@ def precision_recall(generated: Tensor, real: Tensor) -> tuple[float, float]:
 
     def coverage(points: Tensor, centres: Tensor) -> float:
         lengths = centres.square().sum(dim=1)
+        buffer = centres.new_empty(CHUNK, len(centres))  # a new one for each chunk would fragment the heap
 
         def squared_distances(chunk: Tensor) -> Tensor:
-            return torch.addmm(lengths, chunk, centres.T, alpha=-2).add_(chunk.square().sum(dim=1, keepdim=True))
+            partial = torch.addmm(lengths, chunk, centres.T, alpha=-2, out=buffer[: len(chunk)])
+            return partial.add_(chunk.square().sum(dim=1, keepdim=True))
 
         # A centre's nearest point is itself. The slack keeps exact ties inside, as they are without rounding.
         radii = [squared_distances(c).topk(NEIGHBOUR + 1, largest=False).values[:, -1] for c in centres.split(CHUNK)]
         reach = torch.cat(radii) + 1e-6 * lengths
-        return sum((squared_distances(c) <= reach).any(dim=1).sum().item() for c in points.split(CHUNK)) / len(points)
+        inside = [(squared_distances(c).sub_(reach).amin(dim=1) <= 0).sum().item() for c in points.split(CHUNK)]
+        return sum(inside) / len(points)
 
     generated, real = generated - centre, real - centre
     return coverage(generated, real), coverage(real, generated)

@@ -46,14 +46,16 @@ def draw(rows: list[dict[str, Any]], converged: float, config: Config) -> None:
     names = {"passes": "real passes", "ms": "ms a picture", "error": "relative error", "frechet": "Fréchet distance"}
     with plot(config.out / "solvers.png", len(config.schedules), 4, panel=(2.9, 2.1)) as axes:
         for schedule, strip in zip(config.schedules, axes.reshape(-1, 4), strict=True):
-            for axis, (x, y) in zip(strip, panels, strict=True):
+            for axis, top, (x, y) in zip(strip, axes, panels, strict=False):
+                axis.sharex(top)
+                axis.sharey(top)
                 for name in RIVALS:
                     points = [(r[x], r[y]) for r in rows if (r["solver"], r["grid"]) == (name, schedule)]
                     style = {"color": "black", "lw": 1.8} if name == "geork2" else {"lw": 1}
                     axis.plot(*zip(*points, strict=True), ".-", label=name, **style)
                 if y == "frechet":
                     axis.axhline(converged, color="grey", ls=":", label="converged")
-                axis.set(xlabel=names[x], ylabel=names[y], yscale="log" if y == "error" else "linear", xlim=0)
+                axis.set(xlabel=names[x], ylabel=names[y], yscale="log" if y == "error" else "linear")
             strip[0].set_title(schedule, loc="left", fontweight="bold")
         axes[0].figure.legend(*axes[2].get_legend_handles_labels(), loc="outside upper center", ncols=8)
 
