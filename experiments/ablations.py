@@ -42,7 +42,7 @@ class Config:
     """The same images through dinov2-b. With --cache alone, that row is left out."""
     reference: Path = FASHION_TEST
     """Held-out real images."""
-    recipe: str = shlex.join([*demo.RECIPE, "--steps", "500"])
+    recipe: str = shlex.join([*demo.RECIPE, "--steps", "400"])
     """Flags for train.py, written as --recipe='--epochs 80'."""
     seeds: int = 3
     num: int = 500
