@@ -56,7 +56,7 @@ class Config:
     """Pairs of images to interpolate, in the first DINOv2 space. 0 leaves the experiment out."""
     decoder: Path | None = None
     """That space's decoder, instead of the released one."""
-    batch: int = 8
+    batch: int = 4
 
 
 def scan(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -116,7 +116,8 @@ def condition(spectrum: Any, t: Any) -> Any:
 
 def require_points(count: int, components: int) -> None:
     least = max(components + 1, 4)
-    require(count >= least, f"--components {components} needs at least {least} distinct images, not {count}")
+    advice = f". Pass --components {count - 1} or fewer" if count >= 4 else ""
+    require(count >= least, f"{components} components need at least {least} distinct images, not {count}{advice}")
 
 
 def measure(x: np.ndarray, components: int = 512) -> dict[str, Any]:

@@ -132,7 +132,7 @@ def read_decoder(path: Path | None, encoder: str, size: int) -> Decoder:
     if path is None:
         advice = "Fit one with decode.py, then pass --decoder CACHE/decoder.safetensors"
         require((encoder, size) in DECODERS, f"no decoder is released for {encoder} at size {size}. {advice}")
-        name, advice = DECODERS[encoder, size], ADVICE.format("--decoder PATH")
+        name, advice = DECODERS[encoder, size], ADVICE.format("--decoder PATH, or fit a small one with decode.py")
         path = download.from_hub("nyu-visionx/RAE-collections", name, "about 1.7 GB", advice)
     if path.suffix == ".safetensors":
         decoder, made_for = decode.load(path)

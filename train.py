@@ -231,6 +231,8 @@ def main(config: Config) -> dict[str, Any]:
     steps = steps or math.ceil(PAPER_EPOCHS * epoch)
     warmup = before.get("warmup") or math.ceil(min(max(WARMUP_EPOCHS * epoch, 100), steps / 10))
     lr = config.lr or before.get("lr") or default_lr(config.batch, spec.shape.width)
+    nothing_to_do = trainer.step > steps or (trainer.step == steps and lr != before["lr"])
+    require(not nothing_to_do, f"{config.out} is already at step {trainer.step}. Ask for more, or choose another --out")
     plan = {"steps": steps, "lr": lr, "warmup": warmup, "cache_id": cache.info["id"]}
     micro_batch = min(config.micro_batch or fitting_micro_batch(model, device), math.ceil(config.batch / WORLD))
     say(f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters on {WORLD} x {device.type}")

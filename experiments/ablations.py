@@ -20,6 +20,7 @@ import encode
 import runtime
 import sample
 import train
+from checkpoint import STATE
 
 ABLATIONS = {
     "default": "",
@@ -63,7 +64,7 @@ def demo_cache(encoder: str, out: Path) -> Path:
 
 def scores(run: Path, config: Config, judges: dict[str, list[Judge]]) -> dict[str, list[float]]:
     """For each kind of [CLS] noise, a distance to each of REFERENCES. `judges` keeps them for each encoder."""
-    path, key = run / "scores.json", [str(config.reference), config.recipe, config.num, config.steps]
+    path, key = run / "scores.json", [str(config.reference), config.num, config.steps]
     if not path.exists() or json.loads(path.read_text())["key"] != key:
         sampler, found = Sampler(str(run)), {}
         if sampler.spec.encoder not in judges:
@@ -90,7 +91,11 @@ def main(config: Config) -> dict[str, Any]:
             if (cache := base if name == "DINOv2-B" else small) is None:
                 continue
             run = config.out / f"{name.replace(' ', '-')}-seed{seed}"
-            flags = ["--cache", cache, "--out", run, "--seed", seed, *shlex.split(f"{config.recipe} {change}")]
+            recipe, note = shlex.split(f"{config.recipe} {change}"), run / ".recipe.json"
+            same = not (run / STATE).exists() or json.loads(note.read_text()) == recipe
+            runtime.require(same, f"{run} was trained with other flags. Choose another --out")
+            runtime.write_json(note, recipe)
+            flags = ["--cache", cache, "--out", run, "--seed", seed, *recipe]
             if config.processes == 1:
                 demo.stage(train, *flags)
             else:

@@ -19,6 +19,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import demo
 import train
+from runtime import UserError
 
 
 def table(path):
@@ -61,6 +62,8 @@ def test_ablations_resume(pipeline, monkeypatch):
     assert len(first) == 8 and first["v-prediction"] != first["default"]
     monkeypatch.setattr(ablations, "Sampler", None)
     assert call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 2") == first
+    with pytest.raises(UserError, match="other flags"):
+        call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 3")
 
 
 def test_attention_maps_are_the_weights_that_the_model_uses(monkeypatch):

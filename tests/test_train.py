@@ -201,6 +201,15 @@ def test_a_changed_resume_is_refused_and_changes_nothing(cache, flags, cause):
     assert contents(Path("out")) == before
 
 
+@pytest.mark.parametrize("flags", [["--steps", 1], ["--lr", 0.01]])
+def test_a_finished_run_refuses_a_recipe_that_it_would_only_record(cache, flags):
+    call(train, *NANO, "--steps", 2)
+    before = contents(Path("out"))
+    with pytest.raises(UserError, match="already at step 2"):
+        call(train, *NANO, *flags)
+    assert contents(Path("out")) == before
+
+
 def test_a_nan_on_one_process_stops_all_and_spares_the_checkpoint(cache):
     call(train, *NANO, "--steps", 1)
     before = Path("out/run", STATE).read_bytes()
