@@ -137,7 +137,10 @@ class Images:
     def fingerprint(self) -> str:
         """Changes when a file is added, removed, renamed or edited."""
         digest = hashlib.sha256()
-        for names, path in self.files or [((), str(self.path))]:
+        if not self.files:  # an .npz carries checksums, so a copy of it is the same set
+            with zipfile.ZipFile(self.path) as archive:
+                digest.update(repr([(m.filename, m.file_size, m.CRC) for m in archive.infolist()]).encode())
+        for names, path in self.files:
             status = os.stat(path) if os.path.exists(path) else None  # a link may dangle
             digest.update(repr((names, status and (status.st_size, status.st_mtime_ns))).encode())
         return digest.hexdigest()

@@ -12,15 +12,19 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import tyro
 from common import FASHION_TEST, Judge, Sampler, mean_std, report
 
 import decode
 import demo
 import encode
+import released
 import runtime
 import sample
 import train
 from checkpoint import STATE
+from data import Cache
+from images import Images
 
 ABLATIONS = {
     "default": "",
@@ -41,8 +45,8 @@ class Config:
     """Default: the demo's images are encoded with both encoders."""
     base_cache: Path | None = None
     """The same images through dinov2-b. With --cache alone, that row is left out."""
-    reference: Path = FASHION_TEST
-    """Held-out real images."""
+    reference: Path | None = None
+    """Held-out real images. Needed with --cache."""
     recipe: str = shlex.join([*demo.RECIPE, "--steps", "400"])
     """Flags for train.py, written as --recipe='--epochs 80'."""
     seeds: int = 3
@@ -62,13 +66,38 @@ def demo_cache(encoder: str, out: Path) -> Path:
     return cache
 
 
-def scores(run: Path, config: Config, judges: dict[str, list[Judge]]) -> dict[str, list[float]]:
+def check_cache(folder: Path, encoder: str) -> None:
+    """Fail now, not after the first run has trained."""
+    cache = Cache(folder)
+    runtime.require(cache.encoder == encoder, f"{folder} holds {cache.encoder} features, not {encoder}")
+    decodable = (folder / decode.FILE).exists() or (encoder, cache.size) in released.DECODERS
+    runtime.require(decodable, f"{folder} has no decoder. Fit one with decode.py --cache {folder}")
+
+
+def fit(run: Path, flags: list[str], processes: int) -> None:
+    """train.py would resume with another length or rate, and that run would not compare with the others."""
+    asked, note = tyro.cli(train.Config, args=flags), run / ".recipe.json"
+    recipe = {key: getattr(asked, key) for key in ("steps", "epochs", "lr")}
+    if (run / STATE).exists():
+        with runtime.reading(note, "this script's record of a run"):
+            changed = [key for key, value in json.loads(note.read_text()).items() if value != recipe[key]]
+        runtime.require(not changed, f"{run} was trained with another --{', --'.join(changed)}. Choose another --out")
+    runtime.write_json(note, recipe)
+    if processes == 1:
+        demo.stage(train, *flags)
+    else:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
+        failed = subprocess.run([*torchrun, "--", train.__file__, *flags], check=False).returncode
+        runtime.require(not failed, f"training {run} failed: see above")
+
+
+def scores(run: Path, real: Images, config: Config, judges: dict[str, list[Judge]]) -> dict[str, list[float]]:
     """For each kind of [CLS] noise, a distance to each of REFERENCES. `judges` keeps them for each encoder."""
-    path, key = run / "scores.json", [str(config.reference), config.num, config.steps]
+    path, key = run / "scores.json", [(run / STATE).stat().st_mtime_ns, real.fingerprint(), config.num, config.steps]
     if not path.exists() or json.loads(path.read_text())["key"] != key:
         sampler, found = Sampler(str(run)), {}
         if sampler.spec.encoder not in judges:
-            judges[sampler.spec.encoder] = [Judge(config.reference, sampler.spec.size, s) for s in (None, sampler)]
+            judges[sampler.spec.encoder] = [Judge(real.path, sampler.spec.size, s) for s in (None, sampler)]
         for noise in ("coupled", "independent")[: 2 if run.name.startswith("default") else 1]:
             settings = sample.Config(steps=config.steps, guidance=1, coupled=noise == "coupled")
             pixels = sampler.pixels(sampler.draw(settings, config.num)[0])
@@ -80,10 +109,14 @@ def scores(run: Path, config: Config, judges: dict[str, list[Judge]]) -> dict[st
 def main(config: Config) -> dict[str, Any]:
     runtime.require_at_least(1, config, "seeds", "steps", "processes")
     runtime.require_at_least(2, config, "num")
-    runtime.require(config.reference.exists(), f"{config.reference} does not exist")
-    small, base = config.cache, config.base_cache
+    runtime.require(config.reference or not config.cache, "--cache needs --reference: held-out images of its kind")
+    runtime.require(config.cache or not config.base_cache, "--base-cache needs --cache")
+    real, small, base = Images(config.reference or FASHION_TEST), config.cache, config.base_cache
     if small is None:
         small, base = demo_cache("dinov2-s", config.out), demo_cache("dinov2-b", config.out)
+    check_cache(small, Cache(small).encoder)
+    if base:
+        check_cache(base, "dinov2-b")
     results: dict[str, list[list[float]]] = {}
     judges: dict[str, list[Judge]] = {}
     for seed in range(config.seeds):
@@ -91,17 +124,9 @@ def main(config: Config) -> dict[str, Any]:
             if (cache := base if name == "DINOv2-B" else small) is None:
                 continue
             run = config.out / f"{name.replace(' ', '-')}-seed{seed}"
-            recipe, note = shlex.split(f"{config.recipe} {change}"), run / ".recipe.json"
-            same = not (run / STATE).exists() or json.loads(note.read_text()) == recipe
-            runtime.require(same, f"{run} was trained with other flags. Choose another --out")
-            runtime.write_json(note, recipe)
-            flags = ["--cache", cache, "--out", run, "--seed", seed, *recipe]
-            if config.processes == 1:
-                demo.stage(train, *flags)
-            else:
-                launch = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={config.processes}"]
-                subprocess.run([sys.executable, *launch, train.__file__, *map(str, flags)], check=True)
-            found = scores(run, config, judges)
+            flags = ["--cache", str(cache), "--out", str(run), "--seed", str(seed)]
+            fit(run, flags + shlex.split(f"{config.recipe} {change}"), config.processes)
+            found = scores(run, real, config, judges)
             results.setdefault(name, []).append(found["coupled"])
             if "independent" in found:
                 results.setdefault("independent CLS noise", []).append(found["independent"])

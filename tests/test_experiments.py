@@ -1,6 +1,7 @@
 """The demo and every experiment, at tiny size."""
 
 import shlex
+import shutil
 from pathlib import Path
 
 import ablations
@@ -19,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import demo
 import train
+from checkpoint import STATE
 from runtime import UserError
 
 
@@ -60,10 +62,29 @@ def test_ablations_resume(pipeline, monkeypatch):
     flags = "--cache", pipeline / "cache", "--reference", pipeline / "photos", "--seeds", 1, "--num", 4, "--steps", 2
     first = call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 2")
     assert len(first) == 8 and first["v-prediction"] != first["default"]
-    monkeypatch.setattr(ablations, "Sampler", None)
-    assert call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 2") == first
-    with pytest.raises(UserError, match="other flags"):
-        call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 3")
+    with monkeypatch.context() as patch:
+        patch.setattr(ablations, "Sampler", None)
+        assert call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 2 --micro-batch 1") == first
+    longer = "--recipe=--model nano --batch 2 --steps 3"
+    with pytest.raises(UserError, match="another --steps"):
+        call(ablations, *flags, longer)
+    Path("out/ablations/default-seed0", STATE).unlink()  # new weights must not get the old scores
+    monkeypatch.setattr(ablations, "ABLATIONS", {"default": ""})
+    assert call(ablations, *flags, longer)["default"] != first["default"]
+
+
+def test_ablations_check_their_inputs_before_training(pipeline):
+    shutil.copytree(pipeline / "cache", "bare", ignore=shutil.ignore_patterns("decoder.*", "*.png"))
+    cache, reference = ("--cache", pipeline / "cache"), ("--reference", pipeline / "photos")
+    for cause, flags in {
+        "needs --reference": cache,
+        "found no images": (*cache, "--reference", "bare"),
+        "not dinov2-b": (*cache, *reference, "--base-cache", pipeline / "cache"),
+        "has no decoder": ("--cache", "bare", *reference),
+    }.items():
+        with pytest.raises(UserError, match=cause):
+            call(ablations, *flags)
+    assert not Path("out").exists()
 
 
 def test_attention_maps_are_the_weights_that_the_model_uses(monkeypatch):

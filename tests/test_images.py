@@ -1,5 +1,6 @@
 """Photo folders as people really have them."""
 
+import os
 import struct
 import unicodedata
 import zlib
@@ -159,3 +160,12 @@ def test_a_wrong_npz_names_the_cause(arrays, cause):
     np.savez("set.npz", **arrays)
     with pytest.raises(UserError, match=cause):
         Images(Path("set.npz"))
+
+
+def test_an_npz_is_known_by_its_contents(tmp_path):
+    pixels = np.zeros((3, 8, 8), np.uint8)
+    for name, array in {"first": pixels, "copy": pixels, "edited": pixels + 1}.items():
+        np.savez(tmp_path / name, images=array, labels=[0, 0, 1])
+    os.utime(tmp_path / "copy.npz", (0, 0))
+    first, copy, edited = (Images(tmp_path / f"{name}.npz").fingerprint() for name in ("first", "copy", "edited"))
+    assert first == copy != edited
