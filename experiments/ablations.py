@@ -66,11 +66,11 @@ def demo_cache(encoder: str, out: Path) -> Path:
     return cache
 
 
-def check_cache(folder: Path, encoder: str) -> None:
+def check_cache(folder: Path, encoder: str | None = None) -> None:
     """Fail now, not after the first run has trained."""
     cache = Cache(folder)
-    runtime.require(cache.encoder == encoder, f"{folder} holds {cache.encoder} features, not {encoder}")
-    decodable = (folder / decode.FILE).exists() or (encoder, cache.size) in released.DECODERS
+    runtime.require(encoder in (None, cache.encoder), f"{folder} holds {cache.encoder} features, not {encoder}")
+    decodable = (folder / decode.FILE).exists() or (cache.encoder, cache.size) in released.DECODERS
     runtime.require(decodable, f"{folder} has no decoder. Fit one with decode.py --cache {folder}")
 
 
@@ -91,13 +91,15 @@ def fit(run: Path, flags: list[str], processes: int) -> None:
         runtime.require(not failed, f"training {run} failed: see above")
 
 
-def scores(run: Path, real: Images, config: Config, judges: dict[str, list[Judge]]) -> dict[str, list[float]]:
+def scores(
+    run: Path, reference: Path, fingerprint: str, config: Config, judges: dict[str, list[Judge]]
+) -> dict[str, list[float]]:
     """For each kind of [CLS] noise, a distance to each of REFERENCES. `judges` keeps them for each encoder."""
-    path, key = run / "scores.json", [(run / STATE).stat().st_mtime_ns, real.fingerprint(), config.num, config.steps]
+    path, key = run / "scores.json", [(run / STATE).stat().st_mtime_ns, fingerprint, config.num, config.steps]
     if not path.exists() or json.loads(path.read_text())["key"] != key:
         sampler, found = Sampler(str(run)), {}
         if sampler.spec.encoder not in judges:
-            judges[sampler.spec.encoder] = [Judge(real.path, sampler.spec.size, s) for s in (None, sampler)]
+            judges[sampler.spec.encoder] = [Judge(reference, sampler.spec.size, s) for s in (None, sampler)]
         for noise in ("coupled", "independent")[: 2 if run.name.startswith("default") else 1]:
             settings = sample.Config(steps=config.steps, guidance=1, coupled=noise == "coupled")
             pixels = sampler.pixels(sampler.draw(settings, config.num)[0])
@@ -111,10 +113,11 @@ def main(config: Config) -> dict[str, Any]:
     runtime.require_at_least(2, config, "num")
     runtime.require(config.reference or not config.cache, "--cache needs --reference: held-out images of its kind")
     runtime.require(config.cache or not config.base_cache, "--base-cache needs --cache")
-    real, small, base = Images(config.reference or FASHION_TEST), config.cache, config.base_cache
+    reference, small, base = config.reference or FASHION_TEST, config.cache, config.base_cache
+    fingerprint = Images(reference).fingerprint()
     if small is None:
         small, base = demo_cache("dinov2-s", config.out), demo_cache("dinov2-b", config.out)
-    check_cache(small, Cache(small).encoder)
+    check_cache(small)
     if base:
         check_cache(base, "dinov2-b")
     results: dict[str, list[list[float]]] = {}
@@ -126,16 +129,16 @@ def main(config: Config) -> dict[str, Any]:
             run = config.out / f"{name.replace(' ', '-')}-seed{seed}"
             flags = ["--cache", str(cache), "--out", str(run), "--seed", str(seed)]
             fit(run, flags + shlex.split(f"{config.recipe} {change}"), config.processes)
-            found = scores(run, real, config, judges)
+            found = scores(run, reference, fingerprint, config, judges)
             results.setdefault(name, []).append(found["coupled"])
             if "independent" in found:
                 results.setdefault("independent CLS noise", []).append(found["independent"])
     rows = [{"variant": name} for name in results]
     for row, distances in zip(rows, results.values(), strict=True):
-        for index, reference in enumerate(REFERENCES):
+        for index, kind in enumerate(REFERENCES):
             values = [seed[index] for seed in distances]
             changes = [value - default[index] for value, default in zip(values, results["default"], strict=True)]
-            row |= {f"to {reference}": mean_std(values, 1), f"change ({reference})": mean_std(changes, 1)}
+            row |= {f"to {kind}": mean_std(values, 1), f"change ({kind})": mean_std(changes, 1)}
     report(config.out / "ablations.md", rows)
     return results
 
