@@ -15,7 +15,7 @@ import flow
 import released
 from data import Stats
 from model import RiT, Shape
-from runtime import read_json, read_tensors, reading, require, say, write_json
+from runtime import gather, read_json, read_tensors, reading, require, say, write_json
 
 FORMAT = 1
 STATE = "checkpoint.safetensors"  # weights, both averages and the optimiser, replaced as one
@@ -72,8 +72,11 @@ def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoi
     require(stats is None, "--stats is for official checkpoints. A run holds its own statistics")
     spec, decoder = read_run(path)[0], path / decode.FILE
     require((path / STATE).exists(), f"{path} has not saved any weights yet")
+    tensors, record = read_tensors(path / STATE, f"{weights}.")
+    same_save = all(other == record for other in gather(record))
+    require(same_save, f"{path} saved new weights while the processes were loading it. Run the command again")
     with reading(path / STATE, "this run's weights"):
-        model = RiT.from_weights(spec.shape, read_tensors(path / STATE, f"{weights}.")[0])
+        model = RiT.from_weights(spec.shape, tensors)
     return Checkpoint(model, spec, Stats.load(path), decoder if decoder.exists() else None)
 
 

@@ -183,9 +183,12 @@ def write_tensors(path: Path, tensors: dict[str, torch.Tensor], metadata: object
 
 def read_tensors(path: Path, prefix: str = "") -> tuple[dict[str, torch.Tensor], Any]:
     """The tensors whose names start with `prefix` (the rest stay on disk), and the metadata."""
-    with reading(path, "a nanoRiT tensor file"), safe_open(path, "pt") as file:
+    # The default backend opens the path twice. A save in between would pair one file's header with another's bytes.
+    with reading(path, "a nanoRiT tensor file"), safe_open(path, "pt", backend="pread") as file:
         keys = [key for key in file.keys() if key.startswith(prefix)]  # noqa: SIM118 (not a dict)
-        return {key.removeprefix(prefix): file.get_tensor(key) for key in keys}, json.loads(file.metadata()["nanorit"])
+        # A clone is aligned alike on every run, and a CPU's rounding can depend on alignment.
+        tensors = {key.removeprefix(prefix): file.get_tensor(key).clone() for key in keys}
+        return tensors, json.loads(file.metadata()["nanorit"])
 
 
 def write_json(path: Path, value: object) -> None:

@@ -25,7 +25,7 @@ from checkpoint import PAPER_GUIDANCE, STATE, Checkpoint, Spec
 from data import VARIANCE_EPS, Cache, Stats
 from model import SIZES, RiT, Shape
 from monitor import Monitor, split
-from runtime import RANK, WORLD, read_tensors, reading, require, require_at_least, say, write_tensors
+from runtime import RANK, WORLD, reading, require, require_at_least, say, write_tensors
 from trainer import Batch, Objective, Trainer, draw, fitting_micro_batch
 
 PAPER_EPOCHS, WARMUP_EPOCHS, LOG_EVERY = 800, 5, 50
@@ -221,9 +221,7 @@ def main(config: Config) -> dict[str, Any]:
     record: dict[str, Any] = {}
     if before:
         with reading(config.out / STATE, "this run's checkpoint"):
-            state, record = read_tensors(config.out / STATE)
-            trainer.restore(state, record["step"])
-        del state  # it maps the file, whose disk space would stay taken after the next save
+            record = trainer.restore(config.out / STATE)
 
     rows, held_out = split(cache.labels)
     epoch = len(rows) / config.batch

@@ -9,6 +9,7 @@ import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -115,14 +116,18 @@ class Trainer:
             state |= {f"adam.{name}.{key}": value for key, value in self.optimizer.state[parameter].items()}
         return {key: value.cpu() for key, value in state.items()}
 
-    def restore(self, state: dict[str, Tensor], step: int) -> None:
+    def restore(self, path: Path) -> dict[str, Any]:
+        """Load a saved `state`, a part at a time to spare memory. Returns the record that was saved with it."""
+        for name, net in {"raw": self.model, **self.averages}.items():
+            net.load_state_dict(runtime.read_tensors(path, f"{name}.")[0])
+        adam, record = runtime.read_tensors(path, "adam.")
         moments = {
-            index: {key: state.pop(f"adam.{name}.{key}").clone() for key in ("step", "exp_avg", "exp_avg_sq")}
+            index: {key: adam[f"{name}.{key}"] for key in ("step", "exp_avg", "exp_avg_sq")}
             for index, (name, _) in enumerate(self.model.named_parameters())
         }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
-        nn.ModuleDict({"raw": self.model, **self.averages}).load_state_dict(state)
-        self.step = step
+        self.step = record["step"]
+        return record
 
 
 def activation_bytes(shape: Shape, bf16: bool, checkpointed: bool) -> int:
