@@ -72,11 +72,10 @@ def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoi
     require(stats is None, "--stats is for official checkpoints. A run holds its own statistics")
     spec, decoder = read_run(path)[0], path / decode.FILE
     require((path / STATE).exists(), f"{path} has not saved any weights yet")
-    tensors, record = read_tensors(path / STATE, f"{weights}.")
-    same_save = all(other == record for other in gather(record))
-    require(same_save, f"{path} saved new weights while the processes were loading it. Run the command again")
     with reading(path / STATE, "this run's weights"):
-        model = RiT.from_weights(spec.shape, tensors)
+        tensors, record = read_tensors(path / STATE, f"{weights}.")
+        model, step = RiT.from_weights(spec.shape, tensors), record["step"]
+    require(len(set(gather(step))) == 1, f"{path} saved new weights while the processes were loading it. Try again")
     return Checkpoint(model, spec, Stats.load(path), decoder if decoder.exists() else None)
 
 

@@ -102,7 +102,7 @@ class CacheWriter:
             for shard in range(len(self.shards)):
                 receipt, failures = read_tensors(self.receipt(shard))
                 sums, skipped = sums + receipt["sums"], skipped + sorted(failures)
-                parts.append(receipt["index"].clone())
+                parts.append(receipt["index"])
             labels, hashes = torch.cat(parts).T
             present, labels, counts = labels.unique(return_inverse=True, return_counts=True)  # a class may be empty
             mean, square = sums / (len(labels) * self.plan["shape"][0])

@@ -118,15 +118,16 @@ class Trainer:
 
     def restore(self, path: Path) -> dict[str, Any]:
         """Load a saved `state`, a part at a time to spare memory. Returns the record that was saved with it."""
+        self.step = runtime.read_tensors(path, "none")[1]["step"]  # the metadata alone
         for name, net in {"raw": self.model, **self.averages}.items():
             net.load_state_dict(runtime.read_tensors(path, f"{name}.")[0])
         adam, record = runtime.read_tensors(path, "adam.")
+        runtime.require(record["step"] == self.step, f"another job is still saving to {path}. Stop it first")
         moments = {
             index: {key: adam[f"{name}.{key}"] for key in ("step", "exp_avg", "exp_avg_sq")}
             for index, (name, _) in enumerate(self.model.named_parameters())
         }
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
-        self.step = record["step"]
         return record
 
 

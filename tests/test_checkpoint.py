@@ -1,3 +1,4 @@
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ import torch
 from helpers import call
 
 import checkpoint
+import runtime
 import train
 from runtime import UserError, read_tensors, write_tensors
 
@@ -39,9 +41,25 @@ def test_a_file_that_is_being_replaced_reads_as_one_whole_save():
 def test_processes_that_loaded_different_saves_stop(cache, monkeypatch):
     flags = "--model", "nano", "--batch", 8, "--steps"
     call(train, *flags, 1)
-    earlier = read_tensors(Path("out/run", checkpoint.STATE))[1]
-    monkeypatch.setattr(checkpoint, "gather", lambda record: [earlier, record])  # the other process was quicker
+    earlier = read_tensors(Path("out/run", checkpoint.STATE))[1]["step"]
+    monkeypatch.setattr(checkpoint, "gather", lambda step: [earlier, step])  # the other process was quicker
     checkpoint.load("out/run")
     call(train, *flags, 2)
     with pytest.raises(UserError, match="saved new weights while"):
         checkpoint.load("out/run")
+
+
+def test_a_resume_stops_if_another_job_saves_meanwhile(cache, monkeypatch):
+    flags = "--model", "nano", "--batch", 8, "--steps"
+    call(train, *flags, 1)
+    call(train, *flags, 2, "--out", "other")
+
+    def read_then_save(path, prefix):
+        part = read_tensors(path, prefix)
+        if prefix == "raw.":
+            shutil.copy(Path("other", checkpoint.STATE), path)
+        return part
+
+    monkeypatch.setattr(runtime, "read_tensors", read_then_save)
+    with pytest.raises(UserError, match="another job is still saving"):
+        call(train, *flags, 3)

@@ -1,6 +1,7 @@
 """The cache, and the decoder that is fitted to it."""
 
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -53,7 +54,7 @@ def test_killed_and_parallel_encoding_give_the_same_cache(tmp_path):
     while not Path("killed/features-001.bin").exists() and job.poll() is None:
         time.sleep(0.005)
     job.kill()
-    job.wait()
+    assert job.wait() == -signal.SIGKILL
     with pytest.raises(UserError, match="half-written"):
         Cache(Path("killed"))
     first = Path("killed/features-000.bin").stat().st_mtime_ns
