@@ -9,7 +9,7 @@ from typing import Any
 
 from timm.data import ImageNetInfo
 
-import decode
+import decoders
 import download
 import flow
 import released
@@ -70,7 +70,7 @@ def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoi
     if name == "rit-xl" or path.is_file():
         return load_official(None if name == "rit-xl" else path, weights, stats)
     require(stats is None, "--stats is for official checkpoints. A run holds its own statistics")
-    spec, decoder = read_run(path)[0], path / decode.FILE
+    spec, decoder = read_run(path)[0], path / decoders.FILE
     require((path / STATE).exists(), f"{path} has not saved any weights yet")
     with reading(path / STATE, "this run's weights"):
         tensors, record = read_tensors(path / STATE, f"{weights}.")
@@ -89,5 +89,5 @@ def load_official(path: Path | None, weights: str, stats_path: Path | None) -> C
     require(given == needed, f"the statistics have shape {given}, but the model needs {needed}. Pass --stats PATH")
     classes = ImageNetInfo().label_names() if shape.classes == 1000 else [str(y) for y in range(shape.classes)]
     encoder, shift = released.encoder_of(shape.channels), flow.shift_for(shape.grid**2, shape.channels)
-    spec = Spec(shape, classes, encoder, shape.grid * decode.PATCH, shift, flags.get("pred_type", "x"))
+    spec = Spec(shape, classes, encoder, shape.grid * decoders.PATCH, shift, flags.get("pred_type", "x"))
     return Checkpoint(model, spec, stats, None)

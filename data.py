@@ -137,6 +137,13 @@ class Cache:
     def __len__(self) -> int:
         return len(self.labels)
 
+    def find(self, pixels: Tensor) -> tuple[np.ndarray, Tensor]:
+        """The row and the pixels of each of these crops that the cache holds. Identical crops count once."""
+        place = {value: index for index, value in enumerate(pixel_hashes(pixels))}
+        rows = np.flatnonzero(np.isin(self.hashes, list(place)))
+        row_of = dict(zip(self.hashes[rows].tolist(), rows, strict=True))
+        return np.array(list(row_of.values()), int), pixels[[place[value] for value in row_of]]
+
     def read(self, rows: np.ndarray, mirrored: np.ndarray | bool = False, pin: bool = False) -> Tensor:
         """Raw features, (B, 1+N, C) in half precision. A cache without flips ignores `mirrored`."""
         batch = torch.empty(len(rows), self.tokens, self.channels, dtype=torch.float16, pin_memory=pin)

@@ -1,32 +1,35 @@
-"""Features back to pixels: RAE's ViT decoder, and a quick fit of a small one where no released one applies.
+"""Fit a small decoder, from a cache's features back to pixels. The same command resumes.
 
 python decode.py --cache cache --steps 2000
 """
 
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass
-from functools import partial
+import math
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from timm.models.vision_transformer import Block
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import fid
 import runtime
-from data import Cache, pixel_hashes
-from figures import save_sheet
+from critic import Critic
+from data import Cache
+from decoders import FILE, PATCH, ConvDecoder, ConvShape
 from images import Images, spread
-from model import position_table
-from runtime import progress, read_tensors, reading, require, require_at_least, write_tensors
+from optimizer import Optimizer, lr_factor
+from runtime import progress, read_tensors, require, require_at_least, write_tensors
 
-PATCH = 16  # pixels a token, each way
-FILE = "decoder.safetensors"
-FIT_BYTES = 2**31  # the fit holds at most this many bytes of pixels
-FEATURE_NOISE = 0.3  # generated features are imperfect, so the fit sees up to this many deviations of noise
+FEATURE_NOISE = 0.8  # generated features are imperfect, so the fit sees up to this many deviations of noise
+WINDOW = 6  # tokens each way. Larger pictures are painted and judged one random window at a time
+DEEP_FROM = 0.35  # until this share of the fit, the critic runs only its first blocks, at half the cost
+ADVERSARIAL_WEIGHT = 0.2  # at the end; it grows from 0
+POOL_BYTES, POOL_PASSES = 2**27, 4  # the pixels held at once, and how often each is used before the next lot
+SAVE_EVERY, WARMUP = 200, 20
+JUDGE = "resnet18.a1_in1k"  # no loss uses it
 
 
 @dataclass
@@ -36,176 +39,155 @@ class Config:
     images: Path | None = None
     """The cache's images, if they have moved since encoding."""
     steps: int = 2000
-    batch: int = 32
-    width: int = 160
+    batch: int = 8
+    width: int = 256
     """A multiple of 32."""
     depth: int = 2
+    bf16: bool = True
+    """Use bfloat16 where the GPU or CPU has it."""
     overwrite: bool = False
-    """Replace the decoder that the cache already has."""
+    """Replace the decoder that the cache already has, or an unfinished fit with other settings."""
 
 
-@dataclass(frozen=True)
-class DecoderShape:
-    channels: int
-    grid: int
-    width: int
-    depth: int
-    heads: int
-    inner: int
-    overlap: bool = False  # ours; the released decoder is large enough to hide its seams by itself
+class Pairs:
+    """Features with their pixels. A large folder is dealt into lots, and one lot is in memory at a time."""
+
+    def __init__(self, cache: Cache, images: Images, batch: int) -> None:
+        self.cache, self.images, self.batch = cache, images, batch
+        capacity = max(POOL_BYTES // (3 * cache.size**2), 4)
+        self.lots = math.ceil(len(images) / capacity)
+        self.steps_a_lot = math.ceil(POOL_PASSES * capacity / batch)
+        self.load(0)
+        held_out = spread(len(self.rows), min(len(self.rows) // 20 + 1, 256))
+        self.held_rows = self.rows[held_out]
+        self.held_pixels = self.pixels[held_out]
+
+    def load(self, lot: int) -> None:
+        self.lot = lot
+        _, pixels = self.images.read(range(lot, len(self.images), self.lots), self.cache.size)
+        self.rows, self.pixels = self.cache.find(pixels)
+        found = len(self.rows)
+        require(found >= 2, f"a fit needs at least 2 of the cache's images, and found {found} in {self.images.path}")
+
+    def draw(self, step: int) -> tuple[Tensor, Tensor]:
+        """Raw features, and targets in [0, 1], (B, 3, size, size)."""
+        lot = step // self.steps_a_lot % self.lots
+        if lot != self.lot:
+            self.load(lot)
+        rng = np.random.default_rng(step)
+        chosen = rng.choice(np.flatnonzero(~np.isin(self.rows, self.held_rows)), self.batch)
+        mirrored = bool(rng.integers(self.cache.views))
+        target = self.pixels[chosen].permute(0, 3, 1, 2) / 255
+        return self.cache.read(self.rows[chosen], mirrored).float(), target.flip(3) if mirrored else target
 
 
-class Decoder(nn.Module):
-    positions: Tensor
+class Fit:
+    def __init__(self, cache: Cache, width: int, depth: int, device: torch.device) -> None:
+        torch.manual_seed(0)
+        self.device = device
+        self.decoder = ConvDecoder(ConvShape(cache.channels, cache.size // PATCH, width, depth))
+        self.decoder.mean, self.decoder.var = cache.stats.mean, cache.stats.var
+        self.decoder.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.window = min(self.decoder.shape.grid, WINDOW)
+        self.critic = Critic(self.window * PATCH).to(device)
+        self.nets = nn.ModuleDict({"decoder": self.decoder, "heads": self.critic.heads})
+        # Muon takes the matrices and kernels, but for the thin ones that read noise or write colours.
+        matrices = [p for p in self.decoder.parameters() if p.ndim > 1 and min(p.shape[:2]) > 12]
+        self.optimizers = {
+            "decoder": Optimizer(self.decoder, 2e-3, matrices, muon_lr=0.01),
+            "heads": Optimizer(self.critic.heads, 2e-3, betas=(0.0, 0.99)),
+        }
 
-    def __init__(self, shape: DecoderShape) -> None:
-        super().__init__()
-        self.shape = shape
-        norm: Any = partial(nn.LayerNorm, eps=1e-12)
-        ratio = (shape.inner + 0.5) / shape.width  # timm rounds down
-        self.embed = nn.Linear(shape.channels, shape.width)
-        self.cls = nn.Parameter(torch.zeros(1, 1, shape.width))
-        self.register_buffer("positions", position_table(shape.grid, shape.width))
-        blocks = [Block(shape.width, shape.heads, ratio, qkv_bias=True, norm_layer=norm) for _ in range(shape.depth)]
-        self.blocks = nn.Sequential(*blocks)
-        self.norm = norm(shape.width)
-        self.head = nn.Linear(shape.width, PATCH * PATCH * 3)
+    def update(self, features: Tensor, target: Tensor, step: int, steps: int, bf16: bool) -> Tensor:
+        """One step of the decoder and one of the critic's heads. Returns the decoder's loss."""
+        torch.manual_seed(step)  # so a resumed fit draws what an unbroken one would
+        features, target = features.to(self.device), target.to(self.device)
+        level = FEATURE_NOISE * torch.rand(len(features), 1, 1, device=self.device)
+        features = features + level * self.decoder.var.sqrt() * torch.randn_like(features)
+        top, left = torch.randint(self.decoder.shape.grid - self.window + 1, (2,)).tolist()
+        side = self.window * PATCH
+        target = target.narrow(2, top * PATCH, side).narrow(3, left * PATCH, side)
+        # On so few tokens, a CPU's fused attention has a very slow backward pass in bfloat16.
+        with runtime.autocast(self.device, bf16), sdpa_kernel(SDPBackend.MATH):
+            layout = self.decoder.train().layout(features)
+            image = self.decoder.paint(layout.narrow(2, top, self.window).narrow(3, left, self.window))
+            perceptual, adversarial, hinge = self.critic(image, target, deep=step >= DEEP_FROM * steps)
+        loss = F.l1_loss(image, target) + perceptual + ADVERSARIAL_WEIGHT * step / steps * adversarial
+        loss.backward(inputs=list(self.decoder.parameters()))
+        hinge.backward()
+        with runtime.autocast(self.device, bf16):
+            self.optimizers["decoder"].update(lr_factor(step, steps, WARMUP, decay=True))
+            self.optimizers["heads"].update(1)
+        return loss.detach()
 
-    @staticmethod
-    def from_weights(shape: DecoderShape, weights: dict[str, Tensor]) -> "Decoder":
-        with torch.device("meta"):
-            decoder = Decoder(shape)
-        decoder.load_state_dict(weights, assign=True)
-        return decoder
+    def save(self, path: Path, record: dict[str, Any]) -> None:
+        tensors = self.nets.state_dict(prefix="nets.")
+        for name, optimizer in self.optimizers.items():
+            tensors |= {f"{name}.{key}": value for key, value in optimizer.tensors().items()}
+        write_tensors(path, tensors, record)
 
-    def forward(self, features: Tensor) -> Tensor:
-        """Raw features, (B, 1+N, C), to pictures in about [0, 1], (B, 3, size, size). Their [CLS] is unused."""
-        B, G = len(features), self.shape.grid
-        h = torch.cat([self.cls.expand(B, -1, -1), self.embed(features[:, 1:])], dim=1) + self.positions
-        tiles = self.head(self.norm(self.blocks(h))[:, 1:]).float()
-        tiles = tiles.view(B, G, G, PATCH, PATCH, 3).permute(0, 5, 1, 3, 2, 4)  # (B, 3, G, PATCH, G, PATCH)
-        image = tiles.reshape(B, 3, G * PATCH, G * PATCH)
-        if self.shape.overlap:
-            blend = blend_matrix(G).to(image.device)
-            image = (blend @ image @ blend.T).float()
-        mean, std = image.new_tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])[..., None, None]
-        return image * std + mean
-
-    @torch.no_grad()
-    def pixels(self, features: Tensor) -> Tensor:
-        """As 8-bit images on the CPU, (B, size, size, 3)."""
-        image = self(features.to(self.cls.device).float())
-        return (image * 255).clamp(0, 255).round().byte().permute(0, 2, 3, 1).cpu()
-
-    def save(self, path: Path, encoder: str) -> None:
-        write_tensors(path, self.state_dict(), {"encoder": encoder, "shape": asdict(self.shape)})
-
-
-def blend_matrix(grid: int) -> Tensor:
-    """Along one axis: stretch each tile to twice its size, and cross-fade it with its neighbours.
-
-    No pixel then lies on a border between two tokens, so there are no seams, at the price of the finest detail.
-    """
-    fade = torch.sin(torch.pi * (torch.arange(PATCH) + 0.5) / PATCH) ** 2
-    index = torch.arange(grid * PATCH)
-    place = index // PATCH * (PATCH // 2) + index % PATCH - PATCH // 4  # in a picture of half the size
-    weights = (torch.arange(grid * PATCH // 2)[:, None] == place) * fade.repeat(grid)
-    weights = weights / weights.sum(dim=1, keepdim=True)
-    return F.interpolate(weights[None, None], scale_factor=(2, 1), mode="bicubic")[0, 0]
+    def restore(self, path: Path) -> None:
+        with runtime.reading(path, "an unfinished fit"):
+            self.nets.load_state_dict(read_tensors(path, "nets.")[0])
+            for name, optimizer in self.optimizers.items():
+                optimizer.restore(read_tensors(path, f"{name}.")[0])
 
 
-def load(path: Path) -> tuple[Decoder, str]:
-    """A fitted decoder, and the name of the encoder whose features it reads."""
-    weights, info = read_tensors(path)
-    with reading(path, "a decoder from decode.py"):
-        return Decoder.from_weights(DecoderShape(**info["shape"]), weights), info["encoder"]
-
-
-def cached_pixels(cache: Cache, images: Images, indices: Iterable[int]) -> tuple[np.ndarray, Tensor]:
-    """The cache's row and the crop of each of these images that it holds. Identical images count once."""
-    row_of = {value: row for row, value in enumerate(cache.hashes.tolist())}
-    _, pixels = images.read(indices, cache.size)
-    found = {row_of[value]: i for i, value in enumerate(pixel_hashes(pixels)) if value in row_of}
-    return np.array(list(found)), pixels[list(found.values())]
-
-
-def save_reconstructions(decoder: Decoder, cache: Cache, rows: np.ndarray, pixels: Tensor) -> Path:
-    path = cache.folder / "reconstructions.png"
-    save_sheet(path, [("image", pixels), ("decoded", decoder.pixels(cache.read(rows)))])
-    return path
-
-
-def pixel_loss(image: Tensor, target: Tensor) -> Tensor:
-    """L1 on the pixels and on their differences, which keeps edges."""
-    error = image - target
-    return error.abs().mean() + error.diff(dim=2).abs().mean() + error.diff(dim=3).abs().mean()
-
-
-def orthogonalize(update: Tensor) -> Tensor:
-    """Muon's Newton-Schulz step, in float32: torch.optim.Muon uses bfloat16, which most CPUs emulate slowly."""
-    if len(update) > update.shape[1]:
-        return orthogonalize(update.T).T
-    update = update / (update.norm() + 1e-7)
-    for _ in range(4):
-        gram = update @ update.T
-        update = 3.4445 * update + (2.0315 * gram @ gram - 4.775 * gram) @ update
-    return update
-
-
-def fit(decoder: Decoder, cache: Cache, rows: np.ndarray, pixels: Tensor, config: Config) -> None:
-    """Muon for the inner matrices, which is worth about 1 dB in a short fit, and AdamW for the rest."""
-    device, rng = decoder.cls.device, np.random.default_rng(0)
-    momenta = {p: torch.zeros_like(p) for p in decoder.parameters() if p.ndim == 2 and p is not decoder.head.weight}
-    adam = torch.optim.AdamW([p for p in decoder.parameters() if p not in momenta], betas=(0.9, 0.95), fused=True)
-    nn.init.zeros_(decoder.head.weight)
-    decoder.positions *= 3  # or the features drown them
-    deviation = cache.stats.var.sqrt().to(device)
-    with progress("fit decoder", config.steps) as bar:
-        for step in range(config.steps):
-            chosen, mirrored = rng.integers(len(rows), size=config.batch), bool(rng.integers(cache.views))
-            features = cache.read(rows[chosen], mirrored).to(device).float()
-            level = FEATURE_NOISE * torch.rand(config.batch, 1, 1, device=device)
-            target = pixels[torch.from_numpy(chosen)].to(device).permute(0, 3, 1, 2).contiguous() / 255
-            with runtime.autocast(device):
-                image = decoder(features + level * deviation * torch.randn_like(features))
-            pixel_loss(image, target.flip(3) if mirrored else target).backward()
-            pace = min((step + 1) / 50, 2 * (1 - step / config.steps), 1)
-            adam.param_groups[0]["lr"] = pace * 0.5 / config.width
-            adam.step()
-            for p, momentum in momenta.items():
-                assert p.grad is not None
-                p.data -= pace * 0.02 * orthogonalize(p.grad.lerp(momentum.lerp_(p.grad, 0.1), 0.9))
-            decoder.zero_grad()
-            bar.update()
+def scores(decoder: ConvDecoder, features: Tensor, pixels: Tensor, judge: fid.Extractor) -> dict[str, float]:
+    """PSNR favours blur. The cosine distance between the judge's features of a pair does not."""
+    errors, distances = [], []
+    for part, real in zip(features.split(16), pixels.split(16), strict=True):
+        decoded = decoder.pixels(part)
+        errors.append(((decoded.float() - real) / 255).square().mean(dim=(1, 2, 3)))
+        distances.append(1 - F.cosine_similarity(judge(decoded)["pool"], judge(real)["pool"]))
+    psnr = -10 * torch.cat(errors).mean().clamp_min(1e-10).log10()
+    return {"psnr": psnr.item(), "feature_distance": torch.cat(distances).mean().item()}
 
 
 def main(config: Config) -> dict[str, Any]:
     require_at_least(1, config, "steps", "batch", "width", "depth")
     require(config.width % 32 == 0, f"--width must be a multiple of 32, not {config.width}")
     require(runtime.WORLD == 1, "decode.py runs in one process: start it without torchrun")
-    cache, path = Cache(config.cache), config.cache / FILE
+    cache = Cache(config.cache)
+    path = config.cache / FILE
     require(config.overwrite or not path.exists(), f"{path} exists. Pass --overwrite to fit a new one in its place")
     source = config.images or Path(cache.info["source"])
     require(source.exists(), f"{source} does not exist. Say where the cache's images are with --images")
-    images = Images(source)
-    rows, pixels = cached_pixels(cache, images, spread(len(images), FIT_BYTES // (3 * cache.size**2)))
-    require(len(rows) >= 2, f"a fit needs at least 2 of the cache's images, and {source} has {len(rows)}")
-    held_out = torch.zeros(len(rows), dtype=torch.bool)
-    held_out[torch.from_numpy(spread(len(rows), min(len(rows) // 20 + 1, 256)))] = True
+    state = config.cache / "fit" / "state.safetensors"
+    settings = f"--steps {config.steps} --batch {config.batch} --width {config.width} --depth {config.depth}"
+    saved: Any = read_tensors(state, "none")[1] if state.exists() else {"settings": settings, "step": 0}
+    start = saved["step"] if saved["settings"] == settings else 0
+    advice = f"{config.cache} has an unfinished fit with {saved['settings']}. Match that, or pass --overwrite"
+    require(config.overwrite or saved["settings"] == settings, advice)
 
-    torch.manual_seed(0)
-    D = config.width
-    shape = DecoderShape(cache.channels, cache.size // PATCH, D, config.depth, D // 32, 2 * D, overlap=True)
-    decoder = Decoder(shape).to(runtime.setup())
-    fit(decoder, cache, rows[~held_out.numpy()], pixels[~held_out], config)
+    device = runtime.setup()
+    pairs = Pairs(cache, Images(source), config.batch)
+    judge = fid.extractor(JUDGE, cache.size, None, device)  # a failed download should not wait for the end
+    fit = Fit(cache, config.width, config.depth, device)
+    if start:
+        fit.restore(state)
+    else:
+        for stale in state.parent.glob("[0-9]" * 7 + ".png"):
+            stale.unlink()
+    shown = spread(len(pairs.held_rows), 10)
+    examples = cache.read(pairs.held_rows[shown]), pairs.held_pixels[shown]
+    with progress("fit decoder", config.steps, start) as bar:
+        for step in range(start, config.steps):
+            loss = fit.update(*pairs.draw(step), step, config.steps, config.bf16)
+            bar.update()
+            done = step + 1
+            if done % SAVE_EVERY == 0 or done == config.steps:
+                require(loss.isfinite(), f"the decoder's loss became non-finite by step {done}")
+                fit.save(state, {"settings": settings, "step": done})
+                fit.decoder.eval().save_reconstructions(state.with_name(f"{done:07}.png"), *examples)
+
+    decoder = fit.decoder.eval()
+    result = scores(decoder, cache.read(pairs.held_rows), pairs.held_pixels, judge)
+    sheet = config.cache / "reconstructions.png"
+    decoder.save_reconstructions(sheet, *examples)
     decoder.save(path, cache.encoder)
-
-    rows, pixels = rows[held_out.numpy()], pixels[held_out]
-    decoded = torch.cat([decoder.pixels(features) for features in cache.read(rows).split(config.batch)])
-    error = ((decoded.float() - pixels) / 255).square().mean().clamp_min(1e-10)
-    shown = spread(len(rows), 10)
-    sheet = save_reconstructions(decoder, cache, rows[shown], pixels[torch.from_numpy(shown)])
-    return {"psnr": -10 * error.log10().item(), "held_out": len(rows), "decoder": path, "sheet": sheet}
+    state.unlink()
+    return result | {"held_out": len(pairs.held_rows), "decoder": path, "sheet": sheet}
 
 
 if __name__ == "__main__":

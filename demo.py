@@ -1,8 +1,10 @@
-"""The whole pipeline in a few minutes on a CPU: encode 5,000 Fashion-MNIST images, fit a decoder, train, sample.
+"""The whole pipeline on a CPU: encode, fit a decoder, train, sample.
 
-python demo.py
+python demo.py                    # 5,000 bundled Fashion-MNIST images
+python demo.py --images photos    # one subfolder for each class
 """
 
+import math
 import os
 import shlex
 from dataclasses import dataclass
@@ -13,23 +15,44 @@ from typing import Any
 import tyro
 
 import decode
+import decoders
 import encode
 import runtime
 import sample
 import train
+from images import Images, spread
 
 IMAGES = Path(__file__).parent / "assets/fashion-train.npz"
 # The shift is RiT-XL's. The formula's 1.2 for this grid spends few steps on the noisy times where the class matters.
 RECIPE = shlex.split("--model nano --batch 32 --lr 3e-3 --decay --shift 4.9")
+PHOTO_RECIPE = [*RECIPE, *shlex.split("--optimizer muon --eval-every 1000")]
+SMALL = 64  # images no larger than this get the bundled ones' recipe
+MANY_PHOTOS = 2500  # fewer get shorter fits, or they would be learnt by heart
 
 
 @dataclass
 class Config:
     out: Path = Path("out/demo")
     images: Path = IMAGES
-    """Another folder or .npz to try the same recipe on."""
-    steps: int = 1500
-    """For the decoder, and for the model."""
+    """A folder or an .npz. The recipe follows the images' size and number."""
+    steps: int | None = None
+    """For the decoder, and for the model. Default: what suits the images."""
+
+
+@dataclass
+class Plan:
+    encoding: list[str]
+    training: list[str]
+    decoder_steps: int
+    model_steps: int
+
+
+def plan_for(images: Images) -> Plan:
+    sizes = filter(None, map(images.native_size, spread(len(images), 16)))
+    if all(min(size) <= SMALL for size in sizes):  # such as digits, which must not be mirrored
+        return Plan(["--size", str(SMALL), "--no-flip"], RECIPE, decoder_steps=600, model_steps=1500)
+    share = min(math.sqrt(len(images) / MANY_PHOTOS), 1)
+    return Plan(["--size", "96"], PHOTO_RECIPE, decoder_steps=round(2800 * share), model_steps=round(4000 * share))
 
 
 def stage(script: ModuleType, *flags: object) -> dict[str, Any]:
@@ -42,10 +65,11 @@ def stage(script: ModuleType, *flags: object) -> dict[str, Any]:
 def main(config: Config) -> dict[str, Any]:
     runtime.require_at_least(1, config, "steps")
     cache, run = config.out / "cache", config.out / "run"
-    stage(encode, "--images", os.path.relpath(config.images), "--out", cache, "--size", 64, "--no-flip")
-    if not (cache / decode.FILE).exists():
-        stage(decode, "--cache", cache, "--steps", config.steps)
-    trained = stage(train, "--cache", cache, "--out", run, *RECIPE, "--steps", config.steps)
+    plan = plan_for(Images(config.images))
+    stage(encode, "--images", os.path.relpath(config.images), "--out", cache, *plan.encoding)
+    if not (cache / decoders.FILE).exists():
+        stage(decode, "--cache", cache, "--steps", config.steps or plan.decoder_steps)
+    trained = stage(train, "--cache", cache, "--out", run, *plan.training, "--steps", config.steps or plan.model_steps)
     out = next(path for n in range(1, 10**6) if not (path := config.out / f"samples-{n}").exists())
     stage(sample, "--ckpt", run, "--out", out)
     runtime.say(f"\nOpen {out / 'grid.png'}")

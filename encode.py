@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-import decode
+import decoders
 import download
 import released
 import runtime
@@ -47,7 +47,7 @@ class Config:
 
 
 def require_size(size: int) -> None:
-    require(size > 0 and size % decode.PATCH == 0, f"--size must be a positive multiple of 16, not {size}")
+    require(size > 0 and size % decoders.PATCH == 0, f"--size must be a positive multiple of 16, not {size}")
 
 
 def pretrained(name: str, size: str, weights: Path | None, **options: Any) -> Any:
@@ -63,7 +63,7 @@ class Encoder(nn.Module):
         super().__init__()
         require(name in ENCODERS, f"unknown encoder '{name}'. Choose from {', '.join(ENCODERS)}")
         require_size(size)
-        self.side = size // decode.PATCH * 14  # one of DINOv2's 14-pixel patches for each token
+        self.side = size // decoders.PATCH * 14  # one of DINOv2's 14-pixel patches for each token
         self.vit = pretrained(*ENCODERS[name], weights, img_size=self.side)
         self.vit.norm = nn.LayerNorm(self.vit.embed_dim, eps=1e-6, elementwise_affine=False)  # as RAE does
 
@@ -82,7 +82,7 @@ def main(config: Config) -> dict[str, Any]:
     encoder = Encoder(config.encoder, config.size, config.weights).to(device)
     if config.decoder:
         released.read_decoder(config.decoder, config.encoder, config.size)  # complain now, not in an hour
-    shape = [1 + config.flip, 1 + (config.size // decode.PATCH) ** 2, encoder.vit.embed_dim]
+    shape = [1 + config.flip, 1 + (config.size // decoders.PATCH) ** 2, encoder.vit.embed_dim]
     plan = {"encoder": config.encoder, "size": config.size, "flip": config.flip, "shape": shape}
     plan |= {"source": config.images.resolve(), "fingerprint": images.fingerprint()}
     writer = CacheWriter(config.out, plan, len(images))
@@ -111,11 +111,13 @@ def main(config: Config) -> dict[str, Any]:
         return {}
     writer.finish(images.classes)
 
-    cache, sheet, fitted = Cache(config.out), None, config.out / decode.FILE
+    cache, sheet, fitted = Cache(config.out), None, config.out / decoders.FILE
     path = config.decoder or (fitted if fitted.exists() else None)
     if decoder := released.find_decoder(path, config.encoder, config.size, "reconstruction sheet yet"):
-        rows, pixels = decode.cached_pixels(cache, images, spread(len(images), 8))
-        sheet = decode.save_reconstructions(decoder.to(device), cache, rows, pixels) if len(rows) else None
+        rows, pixels = cache.find(images.read(spread(len(images), 8), config.size)[1])
+        if len(rows):
+            sheet = config.out / "reconstructions.png"
+            decoder.to(device).save_reconstructions(sheet, cache.read(rows), pixels)
     return {"images": len(cache), "classes": cache.info["classes"], "skipped": cache.info["skipped"], "sheet": sheet}
 
 

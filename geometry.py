@@ -17,7 +17,7 @@ from torch import Tensor
 import download
 import released
 import runtime
-from decode import Decoder
+from decoders import Decoder
 from encode import ENCODERS, Encoder, require_size
 from figures import plot, save_sheet
 from images import Images

@@ -1,15 +1,17 @@
-"""Watching a run: the metrics file, a fixed-noise validation loss, the loss plot and preview grids."""
+"""Watching a run: the metrics file, a fixed-noise validation loss, the loss plot, previews, a copy check."""
 
 import json
 from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
+import copies
 import sample
 from classes import synonyms
 from data import Cache
-from decode import Decoder
+from decoders import Decoder
 from figures import plot, save_sheet
 from images import spread
 from runtime import atomic
@@ -17,6 +19,7 @@ from trainer import Batch, Trainer
 
 HOLD_OUT_EVERY, VALIDATION_DRAWS = 50, 256
 PREVIEW_IMAGES, PREVIEW_CLASSES, PREVIEW_STEPS = 20, 10, 10
+COPY_SAMPLES = 40
 
 
 def split(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -70,15 +73,29 @@ class Monitor:
             axis.set(xlabel="step", ylabel="loss")
             axis.legend()
 
+    def draw(self, classes: np.ndarray, each: int, solver: str) -> Tensor:
+        """Raw features of `each` samples of every class, from fixed noise."""
+        objective = self.trainer.objective
+        y = torch.from_numpy(classes).repeat_interleave(each).to(objective.stats.mean.device)
+        noise = sample.initial_noise(range(len(y)), objective.spec.shape, seed=0).to(y.device)
+        settings = sample.Config(steps=PREVIEW_STEPS, solver=solver, bf16=objective.bf16)
+        x, _ = sample.generate(self.trainer.averages["ema"], objective.spec, noise, y, settings)
+        return objective.stats.restore(x)
+
     def preview(self) -> None:
         if self.decoder is None:
             return
-        spec, stats = self.trainer.objective.spec, self.trainer.objective.stats
-        shown = spread(len(spec.classes), PREVIEW_CLASSES)
+        shown = spread(len(self.cache.classes), PREVIEW_CLASSES)
         each = min(PREVIEW_IMAGES // len(shown), 8)
-        y = torch.from_numpy(shown).repeat_interleave(each).to(stats.mean.device)
-        noise = sample.initial_noise(range(len(y)), spec.shape, seed=0).to(y.device)
-        x, _ = sample.generate(self.trainer.averages["ema"], spec, noise, y, sample.Config(steps=PREVIEW_STEPS))
-        rows = self.decoder.pixels(stats.restore(x)).split(each)
-        captions = [synonyms(spec.classes[label])[0] for label in shown]
+        rows = self.decoder.pixels(self.draw(shown, each, "heun")).split(each)
+        captions = [synonyms(self.cache.classes[label])[0] for label in shown]
         save_sheet(self.folder / "previews" / f"{self.trainer.step:07}.png", list(zip(captions, rows, strict=True)))
+
+    def check_copies(self) -> dict[str, float]:
+        """Within the previews' classes, so that on ImageNet it reads a hundredth of the cache."""
+        if self.decoder is None:
+            return {}
+        shown = spread(len(self.cache.classes), PREVIEW_CLASSES)
+        samples = self.draw(shown, COPY_SAMPLES // len(shown), "adams").cpu()
+        training, held_out = (rows[np.isin(self.cache.labels[rows], shown)] for rows in split(self.cache.labels))
+        return copies.check(self.cache, samples, training, held_out, self.decoder, self.folder / "copies.png")

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-import decode
+import decoders
 import download
 from data import Stats
-from decode import Decoder, DecoderShape
+from decoders import Decoder, ViTShape
 from model import RiT, Shape, position_table
 from runtime import UserError, reading, require, say
 
@@ -109,7 +109,7 @@ def convert_decoder(official: dict[str, Tensor], grid: int) -> Decoder:
     weights.setdefault("positions", position_table(grid, width))
     depth, inner = sum(key.endswith("norm1.weight") for key in weights), len(weights["blocks.0.mlp.fc1.bias"])
     grid = math.isqrt(weights["positions"].shape[1])
-    return Decoder.from_weights(DecoderShape(channels, grid, width, depth, DECODER_HEADS[width], inner), weights)
+    return decoders.from_weights(ViTShape(channels, grid, width, depth, DECODER_HEADS[width], inner), weights)
 
 
 def read_rit(path: Path | None, weights: str) -> tuple[RiT, dict[str, Any]]:
@@ -135,12 +135,12 @@ def read_decoder(path: Path | None, encoder: str, size: int) -> Decoder:
         name, advice = DECODERS[encoder, size], ADVICE.format("--decoder PATH, or fit a small one with decode.py")
         path = download.from_hub("nyu-visionx/RAE-collections", name, "about 1.7 GB", advice)
     if path.suffix == ".safetensors":
-        decoder, made_for = decode.load(path)
+        decoder, made_for = decoders.load(path)
     else:
         with reading(path, "an RAE decoder"):
-            decoder = convert_decoder(unpickle(path), size // decode.PATCH)
+            decoder = convert_decoder(unpickle(path), size // decoders.PATCH)
         made_for = encoder_of(decoder.shape.channels)
-    side = decoder.shape.grid * decode.PATCH
+    side = decoder.shape.grid * decoders.PATCH
     require((made_for, side) == (encoder, size), f"{path} decodes {made_for} at size {side}, not {encoder} at {size}")
     return decoder
 

@@ -103,6 +103,9 @@ def keep_freed_memory() -> None:
 
 
 def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is many times slower than float32."""
+    if device.type == "cpu":
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
@@ -113,7 +116,7 @@ def compiles_by_default() -> bool:
 
 
 def autocast(device: torch.device, enabled: bool = True) -> torch.autocast:
-    """bfloat16 on GPUs that have it, float32 elsewhere."""
+    """bfloat16 on devices that have it, float32 elsewhere."""
     return torch.autocast(device.type, torch.bfloat16, enabled=enabled and has_bf16(device))
 
 

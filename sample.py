@@ -72,7 +72,7 @@ class Config:
     stats: Path | None = None
     """An official checkpoint's normalization_stats.pt, instead of a download."""
     bf16: bool = True
-    """Use bfloat16 on a GPU. The paper samples in float32."""
+    """Use bfloat16 where the GPU or CPU has it. The paper samples in float32."""
     compile: bool = field(default_factory=runtime.compiles_by_default)
     """Default: on with CUDA, where it takes effect from 512 pictures."""
 

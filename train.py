@@ -5,6 +5,7 @@ python train.py --model s --batch 64 --steps 5000
 """
 
 import math
+import re
 import signal
 import sys
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from typing import Any, Literal
 import torch
 
 import checkpoint
-import decode
+import decoders
 import flow
 import released
 import runtime
@@ -25,12 +26,15 @@ from checkpoint import PAPER_GUIDANCE, STATE, Checkpoint, Spec
 from data import VARIANCE_EPS, Cache, Stats
 from model import SIZES, RiT, Shape
 from monitor import Monitor, split
+from optimizer import Optimizer, lr_factor
 from runtime import RANK, WORLD, reading, require, require_at_least, say, write_tensors
 from trainer import Batch, Objective, Trainer, draw, fitting_micro_batch
 
 PAPER_EPOCHS, WARMUP_EPOCHS, LOG_EVERY = 800, 5, 50
 INHERITED = ("model", "prediction", "cls", "standardize", "label_std")  # fine-tuning takes these from its source
-FIXED = (*INHERITED, "init_from", "batch", "seed", "decay", "schedule", "shift", "cls_weight")  # for a run's life
+# These hold for a run's life.
+FIXED = (*INHERITED, "init_from", "batch", "seed", "optimizer", "decay", "schedule", "shift", "cls_weight")
+MUON_RATE = 5  # as a multiple of --lr
 
 
 @dataclass
@@ -56,6 +60,8 @@ class Config:
     """Recompute activations in the backward pass: far less memory for a third more work."""
     lr: float | None = None
     """Default: the paper's 5e-5 x batch / 256, but at least 1e-4, and more for narrow models."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """Muon learns faster in short runs. Its matrices get 5 times --lr. The paper uses AdamW."""
     decay: bool = False
     """Lower the learning rate to zero over the second half. The paper holds it constant."""
     seed: int = 0
@@ -64,6 +70,8 @@ class Config:
     """Steps between validation losses and previews."""
     guidance: float | None = None
     """The run's default for sampling. Default: 3.7 with 1,000 classes, else 2."""
+    bf16: bool = True
+    """Use bfloat16 where the GPU or CPU has it."""
     compile: bool = field(default_factory=runtime.compiles_by_default)
     """Default: on with CUDA, from Ampere cards on."""
     prediction: Literal["x", "v"] = "x"
@@ -92,7 +100,7 @@ def check(config: Config) -> None:
 
 
 def from_scratch(config: Config, cache: Cache) -> Checkpoint:
-    grid = cache.size // decode.PATCH
+    grid = cache.size // decoders.PATCH
     shape = Shape(cache.channels, grid, len(cache.classes), **SIZES[config.model], cls=config.cls)
     shift = config.shift or flow.shift_for(grid**2, cache.channels)
     spec, stats = Spec(shape, cache.classes, cache.encoder, cache.size, shift, config.prediction), cache.stats
@@ -124,6 +132,7 @@ def fine_tuned(name: str, config: Config, cache: Cache) -> Checkpoint:
 
 def resumed(config: Config, cache: Cache) -> tuple[Checkpoint, dict[str, Any]]:
     spec, before = checkpoint.read_run(config.out)
+    before = asdict(Config()) | before  # a stored run that lacks a flag was trained with its default
     changes = [
         f"{key} {before[key]}, not {getattr(config, key)}" for key in FIXED if before[key] != getattr(config, key)
     ]
@@ -140,14 +149,16 @@ def default_lr(batch: int, width: int) -> float:
     return max(5e-5 * batch / 256, 1e-4) * max(1024 / width, 1)
 
 
-def lr_factor(step: int, steps: int, warmup: int, decay: bool) -> float:
-    return min((step + 1) / warmup, 2 * (1 - step / steps) if decay else 1, 1)
+def make_optimizer(model: RiT, kind: str, lr: float) -> Optimizer:
+    """Muon takes the attention, MLP and input matrices. Embeddings, modulation and the heads stay with AdamW."""
+    inner = [p for name, p in model.named_parameters() if p.ndim == 2 and re.search(r"attn|mlp|_in\.", name)]
+    return Optimizer(model, lr, inner if kind == "muon" else [], muon_lr=MUON_RATE * lr)
 
 
-def open_run(config: Config, start: Checkpoint, training: dict[str, Any], resuming: bool) -> decode.Decoder | None:
+def open_run(config: Config, start: Checkpoint, training: dict[str, Any], resuming: bool) -> decoders.Decoder | None:
     """Write all of the run but its weights. The first process gets the decoder for the previews."""
-    spec, own = start.spec, config.out / decode.FILE
-    candidates = own if resuming else None, config.cache / decode.FILE, start.decoder
+    spec, own = start.spec, config.out / decoders.FILE
+    candidates = own if resuming else None, config.cache / decoders.FILE, start.decoder
     path = config.decoder or next((path for path in candidates if path and path.exists()), None)
     decoder = released.find_decoder(path, spec.encoder, spec.size, "previews") if RANK == 0 else None
     runtime.barrier()  # every process has looked at the folder before anything in it changes
@@ -172,8 +183,8 @@ def loop(
     saving: Future[None] | None = None
     with runtime.progress("train", steps, trainer.step) as bar, ThreadPoolExecutor(1) as saver:
         for batch in batches:
-            rate = config.lr * lr_factor(trainer.step, steps, warmup, config.decay)
-            recent.append(trainer.update(batch, config.batch, rate))
+            share = lr_factor(trainer.step, steps, warmup, config.decay)
+            recent.append(trainer.update(batch, config.batch, share))
             bar.update()
             step, stop = trainer.step, bool(runtime.total(torch.tensor(float(terminated.is_set()))))
             save = stop or step == steps or step % config.save_every == 0
@@ -184,7 +195,7 @@ def loop(
             loss, norm = (runtime.total(torch.stack(recent).mean(0)) / WORLD).tolist()
             advice = "Nothing of it was saved. Run again with a lower --lr"
             require(math.isfinite(loss + norm), f"the loss or its gradient became non-finite by step {step}. {advice}")
-            record, recent = {"step": step, "loss": loss, "grad_norm": norm, "lr": rate}, []
+            record, recent = {"step": step, "loss": loss, "grad_norm": norm, "lr": config.lr * share}, []
             bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
             if monitor:  # the first process
                 monitor.log(record, evaluate)
@@ -216,8 +227,9 @@ def main(config: Config) -> dict[str, Any]:
     model, spec = start.model.to(device), start.spec
     spec.guidance = spec.guidance if config.guidance is None else config.guidance
     model.checkpoint_activations = config.checkpoint_activations
-    objective = Objective(spec, start.stats.to(device), config.schedule, config.cls_weight)
-    trainer = Trainer(model, objective, config.compile)
+    objective = Objective(spec, start.stats.to(device), config.schedule, config.cls_weight, config.bf16)
+    lr = config.lr or before.get("lr") or default_lr(config.batch, spec.shape.width)
+    trainer = Trainer(model, objective, make_optimizer(model, config.optimizer, lr), config.compile)
     record: dict[str, Any] = {}
     if before:
         with reading(config.out / STATE, "this run's checkpoint"):
@@ -228,11 +240,11 @@ def main(config: Config) -> dict[str, Any]:
     steps = math.ceil(config.epochs * epoch) if config.epochs else config.steps or before.get("steps")
     steps = steps or math.ceil(PAPER_EPOCHS * epoch)
     warmup = before.get("warmup") or math.ceil(min(max(WARMUP_EPOCHS * epoch, 100), steps / 10))
-    lr = config.lr or before.get("lr") or default_lr(config.batch, spec.shape.width)
     nothing_to_do = trainer.step > steps or (trainer.step == steps and lr != before["lr"])
     require(not nothing_to_do, f"{config.out} is already at step {trainer.step}. Ask for more, or choose another --out")
     plan = {"steps": steps, "lr": lr, "warmup": warmup, "cache_id": cache.info["id"]}
-    micro_batch = min(config.micro_batch or fitting_micro_batch(model, device), math.ceil(config.batch / WORLD))
+    micro_batch = config.micro_batch or fitting_micro_batch(model, device, config.bf16)
+    micro_batch = min(micro_batch, math.ceil(config.batch / WORLD))
     say(f"{sum(p.numel() for p in model.parameters()) / 1e6:.1f}M parameters on {WORLD} x {device.type}")
     say(f"{len(rows)} training images, {len(held_out)} held out, {len(spec.classes)} classes, shift {spec.shift:.2f}")
     say(f"step {trainer.step} of {steps}, batch {config.batch} ({micro_batch} at a time), learning rate {lr:.1e}")
@@ -242,7 +254,7 @@ def main(config: Config) -> dict[str, Any]:
     todo = range(trainer.step, steps)
     batches = runtime.prefetch(lambda step: draw(cache, rows, step, config.batch, micro_batch, config.seed), todo, 2)
     record = loop(trainer, batches, monitor, replace(config, steps=steps, lr=lr), warmup) or record
-    return record | {"out": config.out}
+    return record | (monitor.check_copies() if monitor else {}) | {"out": config.out}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""One training update: which samples it sees, the gradient, AdamW, and the two moving averages (Appendix D.2).
+"""One training update: which samples it sees, the gradient, the step, and the two moving averages (Appendix D.2).
 
 Everything random is a function of the seed and the step. So a resumed run needs no generator state, and
 accumulation and the number of processes change only rounding.
@@ -21,10 +21,11 @@ import runtime
 from checkpoint import Spec
 from data import Cache, Stats
 from model import RiT, Shape
+from optimizer import Optimizer
 from runtime import RANK, WORLD
 
 EMA_DECAYS = {"ema": 0.9999, "ema2": 0.9996}
-LABEL_DROPOUT, MAX_GRAD_NORM, BETAS = 0.1, 1.0, (0.9, 0.95)
+LABEL_DROPOUT, MAX_GRAD_NORM = 0.1, 1.0
 
 
 class Batch(NamedTuple):
@@ -61,6 +62,7 @@ class Objective:
     stats: Stats
     schedule: str = "shifted"
     cls_weight: float = 0.2
+    bf16: bool = True
 
     def __call__(self, net: flow.Net, batch: Batch) -> Tensor:
         device = self.stats.mean.device
@@ -70,17 +72,17 @@ class Objective:
         noise, generator = torch.empty_like(x), torch.Generator(device)
         for row, seed in zip(noise, batch.seeds, strict=True):
             row.normal_(generator=generator.manual_seed(seed))
-        with runtime.autocast(device):
+        with runtime.autocast(device, self.bf16):
             return flow.flow_loss(net, x, y, t, noise, self.cls_weight * self.spec.shape.cls, self.spec.prediction)
 
 
 class Trainer:
-    def __init__(self, model: RiT, objective: Objective, compile: bool = False) -> None:
+    def __init__(self, model: RiT, objective: Objective, optimizer: Optimizer, compile: bool = False) -> None:
         self.model, self.objective, self.step = model, objective, 0
         self.averages = {name: copy.deepcopy(model).requires_grad_(False) for name in EMA_DECAYS}
         self.parameters = list(model.parameters())
         self.averaged = {name: list(average.parameters()) for name, average in self.averages.items()}
-        self.optimizer = torch.optim.AdamW(self.parameters, betas=BETAS, weight_decay=0, fused=True)
+        self.optimizer = optimizer
         if compile:
             model.compile_blocks()
         self.net: Any = model
@@ -88,7 +90,7 @@ class Trainer:
             torch._dynamo.config.optimize_ddp = False  # it would cut each compiled block into pieces
             self.net = nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
 
-    def update(self, batches: list[Batch], global_batch: int, lr: float) -> Tensor:
+    def update(self, batches: list[Batch], global_batch: int, lr_share: float) -> Tensor:
         """Returns (loss, gradient norm), left on the device: reading them would make the host wait for the GPU."""
         losses = []
         for batch in batches:
@@ -98,9 +100,8 @@ class Trainer:
                 loss.backward()
             losses.append(loss.detach())
         norm = nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM)
-        self.optimizer.param_groups[0]["lr"] = lr
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        with runtime.autocast(norm.device, self.objective.bf16):
+            self.optimizer.update(lr_share)
         self.step += 1
         with torch.no_grad():
             for name, decay in EMA_DECAYS.items():
@@ -112,8 +113,7 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         """On the CPU, with names such as raw.labels, ema.labels and adam.labels.exp_avg."""
         state = nn.ModuleDict({"raw": self.model, **self.averages}).state_dict()
-        for name, parameter in self.model.named_parameters():
-            state |= {f"adam.{name}.{key}": value for key, value in self.optimizer.state[parameter].items()}
+        state |= {f"adam.{name}": value for name, value in self.optimizer.tensors().items()}
         return {key: value.cpu() for key, value in state.items()}
 
     def restore(self, path: Path) -> dict[str, Any]:
@@ -121,13 +121,9 @@ class Trainer:
         self.step = runtime.read_tensors(path, "none")[1]["step"]  # the metadata alone
         for name, net in {"raw": self.model, **self.averages}.items():
             net.load_state_dict(runtime.read_tensors(path, f"{name}.")[0])
-        adam, record = runtime.read_tensors(path, "adam.")
+        moments, record = runtime.read_tensors(path, "adam.")
         runtime.require(record["step"] == self.step, f"another job is still saving to {path}. Stop it first")
-        moments = {
-            index: {key: adam[f"{name}.{key}"] for key in ("step", "exp_avg", "exp_avg_sq")}
-            for index, (name, _) in enumerate(self.model.named_parameters())
-        }
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": moments})
+        self.optimizer.restore(moments)
         return record
 
 
@@ -138,10 +134,10 @@ def activation_bytes(shape: Shape, bf16: bool, checkpointed: bool) -> int:
     return (1 + shape.grid**2 + shape.context) * (shape.width * per_value + 32 * shape.channels)
 
 
-def fitting_micro_batch(model: RiT, device: torch.device) -> int:
+def fitting_micro_batch(model: RiT, device: torch.device, bf16: bool = True) -> int:
     """The largest power of two whose activations should fit beside the weights, averages and optimiser."""
     budget = 2e9
     if device.type == "cuda":
         budget = 0.85 * torch.cuda.mem_get_info(device)[1] - 28 * sum(p.numel() for p in model.parameters())
-    images = budget / activation_bytes(model.shape, runtime.has_bf16(device), model.checkpoint_activations)
+    images = budget / activation_bytes(model.shape, bf16 and runtime.has_bf16(device), model.checkpoint_activations)
     return 2 ** int(math.log2(max(images, 1)))

@@ -16,6 +16,7 @@ import tyro
 from common import FASHION_TEST, Judge, Sampler, mean_std, report
 
 import decode
+import decoders
 import demo
 import encode
 import released
@@ -61,7 +62,7 @@ class Config:
 def demo_cache(encoder: str, out: Path) -> Path:
     cache = out / f"cache-{encoder}"
     demo.stage(encode, "--images", demo.IMAGES, "--out", cache, "--size", 64, "--no-flip", "--encoder", encoder)
-    if not (cache / decode.FILE).exists():
+    if not (cache / decoders.FILE).exists():
         demo.stage(decode, "--cache", cache, "--steps", 800)
     return cache
 
@@ -70,7 +71,7 @@ def check_cache(folder: Path, encoder: str | None = None) -> None:
     """Fail now, not after the first run has trained."""
     cache = Cache(folder)
     runtime.require(encoder in (None, cache.encoder), f"{folder} holds {cache.encoder} features, not {encoder}")
-    decodable = (folder / decode.FILE).exists() or (cache.encoder, cache.size) in released.DECODERS
+    decodable = (folder / decoders.FILE).exists() or (cache.encoder, cache.size) in released.DECODERS
     runtime.require(decodable, f"{folder} has no decoder. Fit one with decode.py --cache {folder}")
 
 

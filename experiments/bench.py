@@ -32,11 +32,14 @@ import runtime
 import sample
 import trainer
 from data import Cache, CacheWriter
-from decode import Decoder, DecoderShape
+from decoders import ViTDecoder, ViTShape
 from model import RiT, Shape
+from optimizer import Optimizer
 
 ROOT = Path(__file__).resolve().parents[1]
 BF16_PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense
+WARMUP = 2
+BF16_MODES = "eager", "compiled"  # where the device has it
 
 
 @dataclass
@@ -70,22 +73,23 @@ def median_seconds(work: Callable[[], object], repeats: int, warmup: int = 1) ->
     return statistics.median(times[warmup:])
 
 
-def matmul_rate(device: torch.device) -> float:
-    side, dtype = (8192, torch.bfloat16) if runtime.has_bf16(device) else (2048, torch.float32)
+def matmul_rate(device: torch.device, bf16: bool) -> float:
+    side = 8192 if device.type == "cuda" else 2048
+    dtype = torch.bfloat16 if bf16 and runtime.has_bf16(device) else torch.float32
     a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
     return 2 * side**3 / median_seconds(lambda: torch.mm(a, b, out=out), 3)
 
 
 def throughput(
-    work: Callable[[], object], images: int, flops: float, repeats: int, device: torch.device, warmup: int = 1
+    work: Callable[[], object], images: int, flops: float, repeats: int, device: torch.device, bf16: bool
 ) -> dict[str, float]:
     """A shared machine's speed drifts, so each call is compared with the matrix products just before and after it."""
-    for _ in range(warmup):
+    for _ in range(WARMUP):
         work()
-    rates, seconds = [matmul_rate(device)], []
+    rates, seconds = [matmul_rate(device, bf16)], []
     for _ in range(repeats):
         seconds.append(median_seconds(work, 1, warmup=0))
-        rates.append(matmul_rate(device))
+        rates.append(matmul_rate(device, bf16))
     shares = [images * flops / s / statistics.mean(pair) for s, pair in zip(seconds, pairwise(rates), strict=True)]
     low, share, high = np.percentile(shares, [25, 50, 75])
     speed, rate = images / statistics.median(seconds), statistics.median(rates)
@@ -111,17 +115,19 @@ def train(config: Config, device: torch.device, mode: str, folder: Path) -> dict
     gpu = device.type == "cuda"
     model, spec = synthetic(config.train_model or ("xl" if gpu else "s"), config.grid)
     batch, cache = 192 if gpu else 8, fake_cache(folder, 256, config.grid)
-    ours = trainer.Trainer(model.to(device), trainer.Objective(spec, cache.stats.to(device)), mode == "compiled")
-    micro_batch = min(trainer.fitting_micro_batch(model, device), batch) if gpu else batch
+    bf16 = mode in BF16_MODES or (gpu and mode == "baseline")  # the official code trains in bfloat16 on a GPU
+    objective = trainer.Objective(spec, cache.stats.to(device), bf16=bf16)
+    ours = trainer.Trainer(model.to(device), objective, Optimizer(model, 1e-4), mode == "compiled")
+    micro_batch = min(trainer.fitting_micro_batch(model, device, bf16), batch) if gpu else batch
     read = partial(trainer.draw, cache, np.arange(len(cache)), batch=batch, micro_batch=micro_batch, seed=0)
-    batches = runtime.prefetch(read, range(config.repeats + 2), 2)
+    batches = runtime.prefetch(read, range(config.repeats + WARMUP), 2)
     with ExitStack() as stack:
         if mode == "baseline":
-            ours.optimizer = torch.optim.AdamW(ours.parameters, betas=trainer.BETAS, weight_decay=0)
+            ours.optimizer.param_groups[0]["fused"] = None
             stack.enter_context(patch.object(torch, "_foreach_lerp_", looped_lerp))
-            batches = map(read, range(config.repeats + 2))
+            batches = map(read, range(config.repeats + WARMUP))
         flops = 3 * forward_flops(spec.shape)
-        return throughput(lambda: ours.update(next(batches), batch, 1e-4), batch, flops, config.repeats, device, 2)
+        return throughput(lambda: ours.update(next(batches), batch, 1), batch, flops, config.repeats, device, bf16)
 
 
 def sampling_inputs(config: Config, device: torch.device, mode: str) -> tuple[RiT, Any, Tensor, Tensor]:
@@ -136,21 +142,22 @@ def sampling_inputs(config: Config, device: torch.device, mode: str) -> tuple[Ri
 @torch.no_grad()
 def forward(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
     model, spec, z, y = sampling_inputs(config, device, mode)
-    with runtime.autocast(device, mode != "baseline"):
-        return throughput(lambda: model(z, y * 0 + 0.5, y), len(z), forward_flops(spec.shape), config.repeats, device)
+    flops, bf16 = forward_flops(spec.shape), mode in BF16_MODES
+    with runtime.autocast(device, bf16):
+        return throughput(lambda: model(z, y * 0 + 0.5, y), len(z), flops, config.repeats, device, bf16)
 
 
-def decoder_for(config: Config, device: torch.device) -> Decoder:
-    released = config.sample_model == "xl"
-    return Decoder(DecoderShape(384, config.grid, *((1152, 28, 16, 4096) if released else (64, 1, 2, 128)))).to(device)
+def decoder_for(config: Config, device: torch.device) -> ViTDecoder:
+    sizes = (1152, 28, 16, 4096) if config.sample_model == "xl" else (64, 1, 2, 128)
+    return ViTDecoder(ViTShape(384, config.grid, *sizes)).to(device)
 
 
 def decoder(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
     net, x = decoder_for(config, device), torch.randn(32 if device.type == "cuda" else 1, 1 + config.grid**2, 384)
     D, T = net.shape.width, x.shape[1]
     flops = 2 * T * D * (net.shape.depth * (4 * D + 2 * net.shape.inner + 2 * T) + 384 + 768)
-    with runtime.autocast(device, mode != "baseline"):
-        return throughput(lambda: net.pixels(x), len(x), flops, config.repeats, device)
+    with runtime.autocast(device, mode in BF16_MODES):
+        return throughput(lambda: net.pixels(x), len(x), flops, config.repeats, device, mode in BF16_MODES)
 
 
 def picture(config: Config, device: torch.device, mode: str, _: Path, settings: sample.Config) -> dict[str, float]:
@@ -200,16 +207,16 @@ def neighbours(config: Config, device: torch.device, mode: str, _: Path) -> dict
     return {"seconds": median_seconds(lambda: precision_recall(*sets), 1, warmup=0)}
 
 
-MODES, GEORK2 = ("baseline", "eager", "compiled"), sample.Config(solver="geork2")
+MODES, GEORK2 = ("baseline", "float32", *BF16_MODES), sample.Config(solver="geork2")
 CASES: dict[str, tuple[Callable[..., dict[str, float]], tuple[str, ...]]] = {
     "train": (train, MODES),
     "forward": (forward, MODES),
     "reader": (reader, ("eager",)),
-    "decoder": (decoder, MODES[:2]),
+    "decoder": (decoder, ("baseline", "eager")),
     "picture, Heun 25": (partial(picture, settings=sample.Config()), ("baseline", "default")),
     "picture, GeoRK2 11": (partial(picture, settings=GEORK2), ("default",)),
     "picture, GeoRK2 8 power2": (partial(picture, settings=replace(GEORK2, steps=8, schedule="power2")), ("default",)),
-    "start-up": (start_up, MODES[:2]),
+    "start-up": (start_up, ("baseline", "eager")),
     "geometry": (geometry, ("eager",)),
     "neighbours": (neighbours, ("eager",)),
 }
@@ -245,9 +252,14 @@ def main(config: Config) -> dict[str, Any]:
     rows = []
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in names:
+            speeds = {}
             for mode in CASES[name][1]:
-                rows.append(pool.submit(run_case, name, mode, config).result())
-                runtime.say(", ".join(f"{key}: {value}" for key, value in rows[-1].items()))
+                row = pool.submit(run_case, name, mode, config).result()
+                speeds[mode] = float(row.get("images/s", "nan"))
+                if "float32" in speeds:
+                    row["times float32"] = f"{speeds[mode] / speeds['float32']:.2f}"
+                rows.append(row)
+                runtime.say(", ".join(f"{key}: {value}" for key, value in row.items()))
     report(config.out / "bench.md", rows)
     return {"torch": torch.__version__, "threads": torch.get_num_threads(), "rows": rows}
 

@@ -1,6 +1,7 @@
 import os
 
 import pytest
+import torch
 from helpers import call, clustered_cache, make_photos
 
 import decode
@@ -16,6 +17,12 @@ def own_directory(tmp_path, monkeypatch):
 
 
 @pytest.fixture
+def bf16_cpu(monkeypatch):
+    """Any CPU can emulate bfloat16, slowly."""
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+
+
+@pytest.fixture
 def cache(tmp_path):
     clustered_cache(tmp_path / "cache")
     return tmp_path / "cache"
@@ -27,6 +34,6 @@ def pipeline(tmp_path_factory):
     root = tmp_path_factory.mktemp("pipeline")
     make_photos(root / "photos", {"cats": 12, "dogs": 10, "$x^$": 2})
     call(encode, "--images", root / "photos", "--out", root / "cache", "--size", 32)
-    call(decode, "--cache", root / "cache", "--steps", 10, "--width", 32)
+    call(decode, "--cache", root / "cache", "--steps", 4, "--width", 32)
     call(train, "--cache", root / "cache", "--out", root / "run", "--model", "nano", "--batch", 8, "--steps", 10)
     return root

@@ -1,4 +1,4 @@
-"""The cache, and the decoder that is fitted to it."""
+"""The cache."""
 
 import shutil
 import signal
@@ -10,9 +10,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, call, command, contents, launch, make_photos, picture, write_cache
+from helpers import call, command, contents, launch, make_photos, picture, write_cache
 
-import decode
 import encode
 from data import Cache
 from images import Images
@@ -94,24 +93,3 @@ def test_a_cache_is_never_overwritten(tmp_path):
 def test_a_sheet_is_drawn_when_a_decoder_exists(pipeline):
     decoder = pipeline / "cache/decoder.safetensors"
     assert call(encode, "--images", pipeline / "photos", "--size", 32, "--decoder", decoder)["sheet"].is_file()
-
-
-def test_the_fitted_decoder_beats_the_mean_image_even_after_the_images_move():
-    pixels = np.load(ROOT / "assets/fashion-test.npz")["images"][:400]
-    np.savez("a.npz", pixels)
-    call(encode, "--images", "a.npz", "--size", 32, "--no-flip")
-    np.savez("b.npz", pixels[::-1])
-    Path("a.npz").unlink()
-    with pytest.raises(UserError, match="--images"):
-        call(decode)
-    psnr = call(decode, "--images", "b.npz", "--steps", 200, "--width", 64)["psnr"]
-    assert psnr > -10 * np.log10((pixels / 255).var(axis=0).mean()) + 3
-    with pytest.raises(UserError, match="--overwrite"):
-        call(decode, "--images", "b.npz")
-
-
-def test_overlapping_tiles_leave_no_seam():
-    blend = decode.blend_matrix(4)
-    torch.testing.assert_close(blend @ torch.ones(64), torch.ones(64))
-    alternating = torch.tensor([0.0, 1, 0, 1]).repeat_interleave(16)  # butted together, these tiles jump by 1
-    assert (blend @ alternating).diff().abs().max() < 0.15

@@ -21,6 +21,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import demo
 import train
 from checkpoint import STATE
+from images import Images
 from runtime import UserError
 
 
@@ -39,6 +40,15 @@ def test_the_demo_prints_commands_that_work_and_can_run_twice(capsys):
     second = call(demo, "--images", "few.npz", "--steps", 3)
     assert second["grid"] != first["grid"] and second["grid"].read_bytes() == first["grid"].read_bytes()
     assert 0.78 < call(agreement, "--num", 10)["held_out_real"] < 0.88  # as published for linear models
+
+
+def test_the_demo_chooses_its_recipe_from_the_images(pipeline):
+    assert demo.plan_for(Images(demo.IMAGES)).encoding == ["--size", "64", "--no-flip"]
+    np.savez("few.npz", np.zeros((25, 70, 90, 3), np.uint8))
+    np.savez("more.npz", np.zeros((100, 70, 90, 3), np.uint8))
+    few, more = (demo.plan_for(Images(Path(name))) for name in ("few.npz", "more.npz"))
+    assert few.encoding == ["--size", "96"] and more.model_steps == 2 * few.model_steps
+    assert call(train, "--cache", pipeline / "cache", *few.training, "--steps", 1)["step"] == 1
 
 
 def test_solver_study(pipeline):
@@ -117,7 +127,7 @@ def test_the_benchmark_runs(monkeypatch):
     tiny = "--train-model", "nano", "--sample-model", "nano", "--grid", 2, "--repeats", 1
     rows = launch("experiments/bench.py", *tiny, "--only", "picture, Heun")["rows"]
     assert [row["passes"] for row in rows] == ["98", "81"]
-    monkeypatch.setattr(bench, "matmul_rate", lambda device: 1e9)
+    monkeypatch.setattr(bench, "matmul_rate", lambda device, bf16: 1e9)
     config = bench.Config(train_model="nano", sample_model="nano", grid=2, repeats=1)
     for name in ("train", "forward", "reader", "decoder", "picture, GeoRK2 11"):
         assert float(bench.run_case(name, bench.CASES[name][1][0], config)["images/s"]) > 0

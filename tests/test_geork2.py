@@ -20,7 +20,7 @@ def normal(*shape, seed=0):
 def generate(indices=(0, 1, 2), solver="geork2", steps=10, guidance=2.0, **options):
     model, y, rows = random_model(), torch.tensor(indices) % 3, []
     model.blocks[0].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
-    config = sample.Config(solver=solver, steps=steps, guidance=guidance, geork2={"rank": 8} | options)
+    config = sample.Config(solver=solver, steps=steps, guidance=guidance, geork2={"rank": 8} | options, bf16=False)
     noise = sample.initial_noise(indices, model.shape, 0)
     z, passes = sample.generate(model, Spec(model.shape, [], "", 64, 4.9), noise, y, config)
     assert passes * len(y) == sum(rows)

@@ -12,7 +12,7 @@ BEST = {"NANORIT_DEVICE": ""}
 @pytest.mark.parametrize("solver", ["heun", "geork2"])
 def test_samples_match_the_cpus(solver):
     flags = *OFFICIAL, "--solver", solver, "--steps", 5, "--num", 4, "--latents", "--out"
-    launch("sample.py", *flags, "cpu")
+    launch("sample.py", *flags, "cpu", "--no-bf16")
     exact = np.load("cpu/latents.npy")
     for precision, tolerance in (("--no-bf16", 1e-3), ("--bf16", 0.1)):
         launch("sample.py", *flags, precision[2:], precision, env=BEST)

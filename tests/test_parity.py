@@ -43,7 +43,7 @@ def tiny(weights="ema"):
 def run_case(name):
     case, loaded = CASES[name], tiny()
     spec = replace(loaded.spec, shift=case["shift"], prediction=case["pred"])
-    config = sample.Config(solver=case["method"], steps=case["steps"], schedule=case["schedule"])
+    config = sample.Config(solver=case["method"], steps=case["steps"], schedule=case["schedule"], bf16=False)
     config = replace(config, guidance=case["cfg"], cls_guidance=case["cfg_cls"])
     config = replace(config, interval=case["interval"], cls_interval=case["interval_cls"])
     noise = gold("sample.noise_cls", "sample.noise")

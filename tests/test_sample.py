@@ -104,6 +104,18 @@ def test_bfloat16_stays_close_to_float32():
     assert 0 < (rough - model(z, t, y)).norm() / rough.norm() < 0.03
 
 
+@pytest.mark.parametrize("solver", ["heun", "geork2"])
+def test_a_cpu_samples_in_bfloat16_only_if_it_has_the_instructions(solver, bf16_cpu, monkeypatch):
+    def latents(*flags):
+        result = call(sample, *OFFICIAL, "--solver", solver, "--steps", 4, "--num", 2, "--latents", *flags)
+        return np.load(result["out"] / "latents.npy")
+
+    exact = latents("--no-bf16")
+    assert 0 < np.linalg.norm(latents() - exact) < 0.1 * np.linalg.norm(exact)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_f": True, "avx512_bf16": False})
+    assert np.array_equal(latents(), exact)
+
+
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for the CPU needs a C++ compiler")
 def test_compiled_blocks_match_eager_ones():
     results = []

@@ -33,6 +33,7 @@ import train
 import trainer
 from checkpoint import STATE, Spec
 from data import Cache
+from optimizer import Optimizer
 from runtime import UserError, read_tensors
 
 NANO = "--model", "nano", "--batch", 8
@@ -90,12 +91,13 @@ def test_each_epoch_sees_every_image_once_with_flips_and_dropped_labels(tmp_path
 
 def test_an_update_is_clipped_adam_and_both_averages(cache):
     cache, model, twin = Cache(cache), random_model(channels=24), random_model(channels=24)
-    objective = trainer.Objective(Spec(model.shape, cache.classes, "", 64, 1.0), cache.stats)
-    ours, adam = trainer.Trainer(model, objective), torch.optim.Adam(twin.parameters(), 0.01, (0.9, 0.95))
+    objective = trainer.Objective(Spec(model.shape, cache.classes, "", 64, 1.0), cache.stats, bf16=False)
+    ours = trainer.Trainer(model, objective, Optimizer(model, 0.02))
+    adam = torch.optim.Adam(twin.parameters(), 0.01, (0.9, 0.95))
     ours.step, averages = 10**6, {0.9999: twin.labels.detach().double(), 0.9996: twin.labels.detach().double()}
     for step in range(3):
         batches = trainer.draw(cache, np.arange(60), step, 8, 8, 0)
-        assert ours.update(batches, 8, 0.01)[1] > 1  # so clipping acts
+        assert ours.update(batches, 8, 0.5)[1] > 1  # so clipping acts
         objective(twin, batches[0]).backward()
         torch.nn.utils.clip_grad_norm_(twin.parameters(), 1)
         adam.step()
@@ -119,27 +121,27 @@ def test_validation_is_held_out_and_its_noise_is_fixed(cache):
     labels = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [120, 50, 3]))
     training, held_out = monitor.split(labels)
     assert sorted(labels[held_out]) == [0, 0, 1] and sorted([*training, *held_out]) == list(range(173))
-    call(train, *NANO, "--steps", 2, "--eval-every", 1, "--lr", 1e-9)
+    call(train, *NANO, "--steps", 2, "--eval-every", 1, "--lr", 1e-9, "--no-bf16")
     first, second = map(json.loads, Path("out/run/metrics.jsonl").read_text().splitlines())
     assert first["validation_loss"] == pytest.approx(second["validation_loss"], rel=1e-5)
     assert first["loss"] != pytest.approx(second["loss"], rel=1e-3)
 
 
 def test_a_run_has_a_plot_and_previews_and_samples_anywhere(pipeline):
-    assert {"loss.png", "previews/0000010.png", "decoder.safetensors"} <= set(contents(pipeline / "run"))
+    assert {"loss.png", "copies.png", "previews/0000010.png", "decoder.safetensors"} <= set(contents(pipeline / "run"))
     shutil.copytree(pipeline / "run", "out/moved")
     assert call(sample, "--steps", 2)["ckpt"] == "out/moved"
 
 
 def test_accumulation_checkpointing_and_processes_give_the_same_update(cache, monkeypatch):
-    flags = *NANO, "--steps", 4, "--lr", 1e-4, "--out"
+    flags = *NANO, "--steps", 4, "--lr", 1e-4, "--no-bf16", "--out"
     call(train, *flags, "whole")
     call(train, *flags, "accumulated", "--micro-batch", 3, "--checkpoint-activations")
     assert_same_training("whole", "accumulated")
     launch("train.py", *flags, "parallel", "--micro-batch", 3, processes=2)
     assert_same_training("whole", "parallel")
     for run in ("whole", "parallel"):  # and then on one process
-        assert call(train, *NANO, "--steps", 6, "--out", run)["step"] == 6
+        assert call(train, *NANO, "--steps", 6, "--no-bf16", "--out", run)["step"] == 6
     assert_same_training("whole", "parallel")
     logged = [json.loads(Path(run, "metrics.jsonl").read_text().splitlines()[0]) for run in ("whole", "parallel")]
     assert logged[0] == pytest.approx(logged[1], rel=1e-4)  # clipping hides the gradient's scale; its norm does not
@@ -167,6 +169,37 @@ def test_kills_and_sigterm_end_bit_identical(cache):
     torch.testing.assert_close(load_file(f"terminated/{STATE}"), load_file(f"whole/{STATE}"), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("precision", ["--bf16", "--no-bf16"])
+def test_a_muon_run_resumes_bit_identical(cache, bf16_cpu, monkeypatch, precision):
+    monkeypatch.setattr(monitor, "VALIDATION_DRAWS", 2)
+    flags = "--model", "nano", "--batch", 2, "--optimizer", "muon", precision, "--steps"
+    call(train, *flags, 3, "--out", "whole")
+    call(train, *flags, 2)
+    call(train, *flags, 3)
+    state = load_file(f"out/run/{STATE}")
+    torch.testing.assert_close(state, load_file(f"whole/{STATE}"), atol=0, rtol=0)
+    assert state["adam.blocks.0.attn.qkv.weight.momentum"].any() and state["adam.labels.exp_avg"].any()
+
+
+def test_the_bfloat16_gradient_stays_close_to_float32(cache, bf16_cpu):
+    cache, gradients = Cache(cache), []
+    for bf16 in (False, True):
+        model = random_model(channels=24)
+        objective = trainer.Objective(Spec(model.shape, cache.classes, "", 64, 1.0), cache.stats, bf16=bf16)
+        objective(model, trainer.draw(cache, np.arange(60), 0, 8, 8, 0)[0]).backward()
+        gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+    exact, rough = gradients
+    assert 0 < (rough - exact).norm() < 0.05 * exact.norm()
+
+
+def test_a_stored_run_without_the_newer_settings_resumes(cache):
+    call(train, *NANO, "--steps", 1)
+    info = json.loads(Path("out/run/run.json").read_text())
+    del info["training"]["optimizer"], info["training"]["bf16"]
+    Path("out/run/run.json").write_text(json.dumps(info))
+    assert call(train, *NANO, "--steps", 2)["step"] == 2
+
+
 def test_a_failed_save_leaves_the_previous_checkpoint(cache):
     call(train, *NANO, "--steps", 2)
     before = contents(Path("out/run"))
@@ -186,6 +219,7 @@ def test_a_failed_save_leaves_the_previous_checkpoint(cache):
     [
         (["--batch", 4], "batch 8, not 4"),
         (["--model", "s"], "model nano, not s"),
+        (["--optimizer", "muon"], "optimizer adamw, not muon"),
         (["--seed", 1], "seed 0, not 1"),
         (["--cache", "other"], "cache of other images"),
         (["--cache", "base"], "not dinov2-b"),

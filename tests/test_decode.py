@@ -1,0 +1,124 @@
+"""The decoders, and fitting one."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import GOLDEN, ROOT, call, make_photos
+from safetensors.torch import load_file
+
+import decode
+import decoders
+import encode
+from data import Cache
+from decoders import ConvDecoder, ConvShape
+from images import Images
+from runtime import UserError
+
+
+@pytest.fixture
+def bare(pipeline):
+    shutil.copytree(pipeline / "cache", "cache", ignore=shutil.ignore_patterns("decoder.*", "fit", "*.png"))
+    return Cache(Path("cache"))
+
+
+def test_the_fitted_decoder_beats_the_mean_image_even_after_the_images_move():
+    pixels = np.load(ROOT / "assets/fashion-test.npz")["images"][:200]
+    np.savez("a.npz", pixels)
+    call(encode, "--images", "a.npz", "--size", 32, "--no-flip")
+    np.savez("b.npz", pixels[::-1])
+    Path("a.npz").unlink()
+    with pytest.raises(UserError, match="--images"):
+        call(decode)
+    flags = "--images", "b.npz", "--width", 64, "--steps"
+    untrained = call(decode, *flags, 1)
+    with pytest.raises(UserError, match="--overwrite"):
+        call(decode, *flags, 100)
+    fitted = call(decode, *flags, 100, "--overwrite")
+    assert fitted["psnr"] > -10 * np.log10((pixels / 255).var(axis=0).mean()) + 1
+    assert fitted["feature_distance"] < 0.8 * untrained["feature_distance"]
+
+
+def test_an_interrupted_fit_resumes_bit_identical(bare, monkeypatch):
+    monkeypatch.setattr(decode, "SAVE_EVERY", 2)
+    monkeypatch.setattr(decode, "POOL_BYTES", 8 * 3 * 32**2)
+    monkeypatch.setattr(decode, "POOL_PASSES", 1)  # so it stops in the second of three lots
+    flags, path = ("--steps", 5, "--width", 32, "--batch", 4), Path("cache", decoders.FILE)
+    call(decode, *flags)
+    whole = path.read_bytes()
+    path.unlink()
+    update, steps = decode.Fit.update, []
+
+    def interrupted_once(self, features, target, step, *rest):
+        steps.append(step)
+        if steps == [0, 1, 2, 3]:
+            raise KeyboardInterrupt
+        return update(self, features, target, step, *rest)
+
+    monkeypatch.setattr(decode.Fit, "update", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        call(decode, *flags)
+    assert [preview.name for preview in Path("cache/fit").glob("*.png")] == ["0000002.png"]
+    with pytest.raises(UserError, match="unfinished fit with --steps 5"):
+        call(decode, "--steps", 6)
+    call(decode, *flags)
+    assert steps == [0, 1, 2, 3, 2, 3, 4] and path.read_bytes() == whole
+
+
+def test_lots_are_bounded_and_pair_every_training_image_with_its_own_features(bare, pipeline, monkeypatch):
+    monkeypatch.setattr(decode, "POOL_BYTES", 8 * 3 * 32**2)
+    pairs, seen = decode.Pairs(bare, Images(pipeline / "photos"), batch=8), set()
+    encoder, stored = encode.Encoder("dinov2-s", 32), bare.read(np.arange(24).repeat(2), np.arange(48) % 2 == 1)
+    for step in range(36):
+        features, target = pairs.draw(step)
+        assert len(pairs.pixels) <= 8
+        seen |= set((torch.cdist(features.flatten(1), stored.float().flatten(1)).argmin(dim=1) // 2).tolist())
+        if step % 4 == 0:
+            pixels = (target * 255).round().byte().permute(0, 2, 3, 1)
+            torch.testing.assert_close(encoder(pixels), features, atol=0.02, rtol=0.01)
+    assert seen == set(range(24)) - set(pairs.held_rows) and len(pairs.held_rows) == 1
+
+
+def test_a_large_picture_is_fitted_on_windows_that_line_up(monkeypatch):
+    monkeypatch.setattr(decode, "WINDOW", 1)
+    monkeypatch.setattr(decode, "FEATURE_NOISE", 0)
+    call(encode, "--images", make_photos(Path("photos"), {"a": 2}), "--size", 48)
+    fit, windows = decode.Fit(Cache(Path("cache")), 32, 1, torch.device("cpu")), []
+    numbers = torch.arange(9.0).view(1, 1, 3, 3)  # each token and its pixels carry the same number
+    target = numbers.repeat_interleave(16, 2).repeat_interleave(16, 3).expand(1, 3, -1, -1)
+    monkeypatch.setattr(fit.decoder, "layout", lambda features: numbers.expand(1, 32, -1, -1))
+    fit.decoder.convolutions.register_forward_pre_hook(lambda _, inputs: windows.append(inputs[0].unique().item()))
+    fit.critic.register_forward_pre_hook(lambda _, inputs: windows.append(inputs[1].unique().item()))
+    monkeypatch.setattr(fit.optimizers["decoder"], "update", lambda share: None)
+    for step in range(8):
+        fit.update(torch.zeros(1, 10, 384), target, step, 100, bf16=False)
+    assert windows[::2] == windows[1::2] and len(set(windows)) > 3
+
+
+def test_a_bfloat16_fit_starts_as_a_float32_one_does(bare, pipeline, bf16_cpu):
+    batch = decode.Pairs(bare, Images(pipeline / "photos"), batch=2).draw(0)
+    exact, rough = (decode.Fit(bare, 32, 1, torch.device("cpu")).update(*batch, 0, 9, bf16) for bf16 in (False, True))
+    assert 0 < abs(rough - exact) < 0.05 * exact
+
+
+def test_a_flat_layout_paints_no_grid():
+    torch.manual_seed(0)
+    decoder = ConvDecoder(ConvShape(24, 10, 32, 1)).eval()
+    for name, buffer in decoder.named_buffers():
+        if name.endswith("noise"):
+            buffer.zero_()
+    centre = decoder.paint(torch.randn(1, 32, 1, 1).expand(-1, -1, 10, 10))[0, :, 64:96, 64:96]
+    assert centre.std(dim=(1, 2)).max() < 1e-5
+
+
+def test_a_picture_does_not_depend_on_its_batch(pipeline):
+    decoder, features = decoders.load(pipeline / "cache" / decoders.FILE)[0], torch.randn(3, 5, 384)
+    torch.testing.assert_close(decoder(features)[2:], decoder(features[2:]), atol=1e-4, rtol=0)
+
+
+def test_a_stored_vit_decoder_draws_what_its_release_drew():
+    expected = load_file(GOLDEN / "stored_decoder_expected.safetensors")
+    decoder = decoders.load(GOLDEN / "stored_decoder.safetensors")[0]
+    torch.testing.assert_close(decoder(expected["features"]), expected["image"], atol=1e-5, rtol=0)
