@@ -27,6 +27,7 @@ FEATURE_NOISE = 0.8  # generated features are imperfect, so the fit sees up to t
 WINDOW = 6  # tokens each way. Larger pictures are painted and judged one random window at a time
 DEEP_FROM = 0.35  # until this share of the fit, the critic runs only its first blocks, at half the cost
 ADVERSARIAL_WEIGHT = 0.2  # at the end; it grows from 0
+LONG_FIT = 2500  # steps. A shorter fit weighs the pixels more, or it would have textures before it has shapes
 POOL_BYTES, POOL_PASSES = 2**27, 4  # the pixels held at once, and how often each is used before the next lot
 SAVE_EVERY, WARMUP = 200, 20
 JUDGE = "resnet18.a1_in1k"  # no loss uses it
@@ -112,7 +113,8 @@ class Fit:
             layout = self.decoder.train().layout(features)
             image = self.decoder.paint(layout.narrow(2, top, self.window).narrow(3, left, self.window))
             perceptual, adversarial, hinge = self.critic(image, target, deep=step >= DEEP_FROM * steps)
-        loss = F.l1_loss(image, target) + perceptual + ADVERSARIAL_WEIGHT * step / steps * adversarial
+        pixel = max(LONG_FIT / steps, 1) * F.l1_loss(image, target)
+        loss = pixel + perceptual + ADVERSARIAL_WEIGHT * step / steps * adversarial
         loss.backward(inputs=list(self.decoder.parameters()))
         hinge.backward()
         with runtime.autocast(self.device, bf16):

@@ -50,7 +50,8 @@ class Plan:
 def plan_for(images: Images) -> Plan:
     sizes = filter(None, map(images.native_size, spread(len(images), 16)))
     if all(min(size) <= SMALL for size in sizes):  # such as digits, which must not be mirrored
-        return Plan(["--size", str(SMALL), "--no-flip"], RECIPE, decoder_steps=600, model_steps=1500)
+        training = [*RECIPE, "--guidance", "4"]
+        return Plan(["--size", str(SMALL), "--no-flip"], training, decoder_steps=600, model_steps=1500)
     share = min(math.sqrt(len(images) / MANY_PHOTOS), 1)
     return Plan(["--size", "96"], PHOTO_RECIPE, decoder_steps=round(2800 * share), model_steps=round(4000 * share))
 

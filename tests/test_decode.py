@@ -99,7 +99,9 @@ def test_a_large_picture_is_fitted_on_windows_that_line_up(monkeypatch):
 
 def test_a_bfloat16_fit_starts_as_a_float32_one_does(bare, pipeline, bf16_cpu):
     batch = decode.Pairs(bare, Images(pipeline / "photos"), batch=2).draw(0)
-    exact, rough = (decode.Fit(bare, 32, 1, torch.device("cpu")).update(*batch, 0, 9, bf16) for bf16 in (False, True))
+    exact, rough = (
+        decode.Fit(bare, 32, 1, torch.device("cpu")).update(*batch, 0, 9999, bf16) for bf16 in (False, True)
+    )
     assert 0 < abs(rough - exact) < 0.05 * exact
 
 
