@@ -5,6 +5,7 @@ Nearness is the cosine between all of two images' standardised patch features: 1
 
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,8 +21,14 @@ from runtime import UserError, say
 CHUNK, SHOWN = 128, 10
 
 
-def nearest(cache: Cache, queries: Tensor, rows: np.ndarray, own: np.ndarray) -> tuple[Tensor, np.ndarray, np.ndarray]:
-    """For each query's raw features, the best cosine, row and view. Query i may not match row own[i]."""
+class Matches(NamedTuple):
+    cosines: Tensor
+    rows: np.ndarray
+    views: np.ndarray  # 1 is mirrored
+
+
+def nearest(cache: Cache, queries: Tensor, rows: np.ndarray, own: np.ndarray) -> Matches:
+    """For each query's raw features, the nearest of `rows`. Query i may not match row own[i]."""
 
     def directions(raw: Tensor) -> Tensor:
         return F.normalize(cache.stats.standardize(raw)[:, 1:].flatten(1))
@@ -35,14 +42,14 @@ def nearest(cache: Cache, queries: Tensor, rows: np.ndarray, own: np.ndarray) ->
     cosines.masked_fill_(torch.from_numpy(own[:, None, None] == rows), -1)
     best, place = cosines.flatten(1).max(dim=1)
     views, places = np.divmod(place.numpy(), len(rows))
-    return best, rows[places], views
+    return Matches(best, rows[places], views)
 
 
 def originals(cache: Cache, rows: np.ndarray) -> Tensor | None:
-    """The pixels of these rows, unless the images have gone from where they were encoded."""
+    """The pixels of these rows, unless the images have moved or changed since encoding."""
     wanted = cache.hashes[rows].tolist()
     found: dict[int, Tensor] = {}
-    with suppress(UserError):
+    with suppress(UserError, OSError):
         images = Images(Path(cache.info["source"]))
         indices = np.unique(rows[:, None] + np.arange(len(cache.info["skipped"]) + 1))  # skips shift the rows
         for _, pixels in images.batches(indices[indices < len(images)], cache.size, CHUNK):
@@ -54,26 +61,30 @@ def check(
     cache: Cache, samples: Tensor, training: np.ndarray, held_out: np.ndarray, decoder: Decoder, path: Path
 ) -> dict[str, float]:
     """Compare raw features with the `training` rows, and draw the nearest pairs of each kind."""
-
-    def pictures(rows: np.ndarray, views: np.ndarray | int) -> Tensor:
-        pixels = originals(cache, rows)
-        if pixels is None:
-            say(f"the cache's images are no longer at {cache.info['source']}, so {path} shows them decoded")
-            pixels = decoder.pixels(cache.read(rows))
-        return torch.where(torch.tensor(views).bool().view(-1, 1, 1, 1), pixels.flip(2), pixels)
-
     # With nothing held out, a training image's nearest other one measures the same thing.
+    kind = "held-out" if len(held_out) else "other training"
     probes = held_out if len(held_out) else training[spread(len(training), len(samples))]
-    sheet, result = [], {}
-    for name, queries, own in (("sample", samples, np.array([-1])), ("held_out", cache.read(probes), probes)):
-        cosines, rows, views = nearest(cache, queries, training, own)
-        shown = cosines.argsort(descending=True)[:SHOWN].numpy()
-        pixels = decoder.pixels(samples[shown]) if name == "sample" else pictures(probes[shown], 0)
-        sheet.append((name.replace("_", " "), pixels))
-        caption = f"nearest, {cosines[shown[0]]:.2f} to {cosines[shown[-1]]:.2f}"
-        sheet.append((caption, pictures(rows[shown], views[shown])))
-        result[f"{name}_nearness"] = cosines.median().item()
+    fake = nearest(cache, samples, training, own=np.array([-1]))
+    real = nearest(cache, cache.read(probes), training, own=probes)
+    top_fake, top_real = (match.cosines.argsort(descending=True)[:SHOWN].numpy() for match in (fake, real))
+
+    rows = np.concatenate([fake.rows[top_fake], real.rows[top_real], probes[top_real]])
+    pixels = originals(cache, rows)
+    if pixels is None:
+        say(f"{cache.info['source']} has moved or changed since encoding, so {path} shows decoded images")
+        pixels = decoder.pixels(cache.read(rows))
+    mirrored = np.flatnonzero(np.concatenate([fake.views[top_fake], real.views[top_real]]))
+    pixels[mirrored] = pixels[mirrored].flip(2)
+    near_fake, near_real, probed = pixels.split([len(top_fake), len(top_real), len(top_real)])
+    sheet = [
+        ("samples", decoder.pixels(samples[top_fake])),
+        (f"nearest, up to {fake.cosines.max():.2f}", near_fake),
+        (f"{kind} images", probed),
+        (f"nearest, up to {real.cosines.max():.2f}", near_real),
+    ]
     save_sheet(path, sheet)
-    medians = "{sample_nearness:.2f} for samples, {held_out_nearness:.2f} for held-out images".format(**result)
-    say(f"median cosine to the nearest training image: {medians}. A copy has 1. See {path}")
-    return result
+
+    ours, theirs = fake.cosines.median().item(), real.cosines.median().item()
+    say(f"median cosine to the nearest training image: {ours:.2f} for samples, {theirs:.2f} for {kind} images")
+    say(f"a copy has 1. See {path}")
+    return {"sample_nearness": ours, "held_out_nearness": theirs}

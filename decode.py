@@ -28,7 +28,7 @@ WINDOW = 6  # tokens each way. Larger pictures are painted and judged one random
 DEEP_FROM = 0.35  # until this share of the fit, the critic runs only its first blocks, at half the cost
 ADVERSARIAL_WEIGHT = 0.2  # at the end; it grows from 0
 LONG_FIT = 2500  # steps. A shorter fit weighs the pixels more, or it would have textures before it has shapes
-POOL_BYTES, POOL_PASSES = 2**27, 4  # the pixels held at once, and how often each is used before the next lot
+POOL_BYTES = 2**27  # of pixels in memory at once
 SAVE_EVERY, WARMUP = 200, 20
 JUDGE = "resnet18.a1_in1k"  # no loss uses it
 
@@ -47,7 +47,8 @@ class Config:
     bf16: bool = True
     """Use bfloat16 where the GPU or CPU has it."""
     overwrite: bool = False
-    """Replace the decoder that the cache already has, or an unfinished fit with other settings."""
+    """Replace the decoder that the cache already has, or an unfinished fit with other settings. One with
+    the same settings resumes."""
 
 
 class Pairs:
@@ -57,7 +58,7 @@ class Pairs:
         self.cache, self.images, self.batch = cache, images, batch
         capacity = max(POOL_BYTES // (3 * cache.size**2), 4)
         self.lots = math.ceil(len(images) / capacity)
-        self.steps_a_lot = math.ceil(POOL_PASSES * capacity / batch)
+        self.steps_a_lot = math.ceil(len(images) / self.lots / batch)  # one pass
         self.load(0)
         held_out = spread(len(self.rows), min(len(self.rows) // 20 + 1, 256))
         self.held_rows = self.rows[held_out]
@@ -159,7 +160,7 @@ def main(config: Config) -> dict[str, Any]:
     settings = f"--steps {config.steps} --batch {config.batch} --width {config.width} --depth {config.depth}"
     saved: Any = read_tensors(state, "none")[1] if state.exists() else {"settings": settings, "step": 0}
     start = saved["step"] if saved["settings"] == settings else 0
-    advice = f"{config.cache} has an unfinished fit with {saved['settings']}. Match that, or pass --overwrite"
+    advice = f"there is an unfinished fit with {saved['settings']}. Match that, or delete {state}"
     require(config.overwrite or saved["settings"] == settings, advice)
 
     device = runtime.setup()

@@ -37,6 +37,8 @@ class Config:
     """A folder or an .npz. The recipe follows the images' size and number."""
     steps: int | None = None
     """For the decoder, and for the model. Default: what suits the images."""
+    bf16: bool = True
+    """Use bfloat16 where the GPU or CPU has it."""
 
 
 @dataclass
@@ -67,12 +69,14 @@ def main(config: Config) -> dict[str, Any]:
     runtime.require_at_least(1, config, "steps")
     cache, run = config.out / "cache", config.out / "run"
     plan = plan_for(Images(config.images))
+    precision = [] if config.bf16 else ["--no-bf16"]
     stage(encode, "--images", os.path.relpath(config.images), "--out", cache, *plan.encoding)
     if not (cache / decoders.FILE).exists():
-        stage(decode, "--cache", cache, "--steps", config.steps or plan.decoder_steps)
-    trained = stage(train, "--cache", cache, "--out", run, *plan.training, "--steps", config.steps or plan.model_steps)
+        stage(decode, "--cache", cache, "--steps", config.steps or plan.decoder_steps, *precision)
+    steps = config.steps or plan.model_steps
+    trained = stage(train, "--cache", cache, "--out", run, *plan.training, "--steps", steps, *precision)
     out = next(path for n in range(1, 10**6) if not (path := config.out / f"samples-{n}").exists())
-    stage(sample, "--ckpt", run, "--out", out)
+    stage(sample, "--ckpt", run, "--out", out, *precision)
     runtime.say(f"\nOpen {out / 'grid.png'}")
     return {"run": run, "loss": trained["loss"], "grid": out / "grid.png"}
 

@@ -1,6 +1,6 @@
 """Score generated images against real ones: FID, sFID, Inception score, precision and recall, by ADM's protocol.
 
-python fid.py out/samples/001 photos --features dinov2-s
+python fid.py out/samples/001 photos --features dinov2-b
 python fid.py photos --save photos-moments.npz
 """
 
@@ -87,7 +87,7 @@ def inception(weights: Path, device: torch.device) -> Extractor:
 
 def extractor(name: str, size: int, weights: Path | None, device: torch.device) -> Extractor:
     if name == "inception":
-        advice = "Get the file elsewhere and pass --weights PATH, or score with --features dinov2-s"
+        advice = "Get the file elsewhere and pass --weights PATH, or score with --features dinov2-b"
         return inception(weights or download.from_url(INCEPTION_URL, "96 MB", advice, INCEPTION_SHA256), device)
     if name in ENCODERS:
         encoder = Encoder(name, size, weights).to(device)

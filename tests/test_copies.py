@@ -36,4 +36,4 @@ def test_a_mirrored_copy_is_shown_beside_its_photo_even_after_a_skipped_file(pip
     shown = np.array(Image.open("copies.png"))[34:66, -34:-2]
     assert np.array_equal(shown, np.array(picture(7, 32, 32))[:, ::-1])
     photos.rename("moved")
-    assert copies.check(*arguments) == result and "shows them decoded" in capsys.readouterr().err
+    assert copies.check(*arguments) == result and "shows decoded images" in capsys.readouterr().err

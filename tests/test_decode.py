@@ -42,9 +42,8 @@ def test_the_fitted_decoder_beats_the_mean_image_even_after_the_images_move():
 
 
 def test_an_interrupted_fit_resumes_bit_identical(bare, monkeypatch):
-    monkeypatch.setattr(decode, "SAVE_EVERY", 2)
+    monkeypatch.setattr(decode, "SAVE_EVERY", 2)  # so it resumes in the second of three lots
     monkeypatch.setattr(decode, "POOL_BYTES", 8 * 3 * 32**2)
-    monkeypatch.setattr(decode, "POOL_PASSES", 1)  # so it stops in the second of three lots
     flags, path = ("--steps", 5, "--width", 32, "--batch", 4), Path("cache", decoders.FILE)
     call(decode, *flags)
     whole = path.read_bytes()
