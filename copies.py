@@ -5,7 +5,6 @@ Nearness is the cosine between all of two images' standardised patch features: 1
 
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -21,14 +20,8 @@ from runtime import UserError, say
 CHUNK, SHOWN = 128, 10
 
 
-class Matches(NamedTuple):
-    cosines: Tensor
-    rows: np.ndarray
-    views: np.ndarray  # 1 is mirrored
-
-
-def nearest(cache: Cache, queries: Tensor, rows: np.ndarray, own: np.ndarray) -> Matches:
-    """For each query's raw features, the nearest of `rows`. Query i may not match row own[i]."""
+def nearest(cache: Cache, queries: Tensor, rows: np.ndarray, own: np.ndarray) -> tuple[Tensor, np.ndarray, np.ndarray]:
+    """For each query's raw features, the best cosine, row and view. Query i may not match row own[i]."""
 
     def directions(raw: Tensor) -> Tensor:
         return F.normalize(cache.stats.standardize(raw)[:, 1:].flatten(1))
@@ -42,7 +35,7 @@ def nearest(cache: Cache, queries: Tensor, rows: np.ndarray, own: np.ndarray) ->
     cosines.masked_fill_(torch.from_numpy(own[:, None, None] == rows), -1)
     best, place = cosines.flatten(1).max(dim=1)
     views, places = np.divmod(place.numpy(), len(rows))
-    return Matches(best, rows[places], views)
+    return best, rows[places], views
 
 
 def originals(cache: Cache, rows: np.ndarray) -> Tensor | None:
@@ -64,27 +57,29 @@ def check(
     # With nothing held out, a training image's nearest other one measures the same thing.
     kind = "held-out" if len(held_out) else "other training"
     probes = held_out if len(held_out) else training[spread(len(training), len(samples))]
-    fake = nearest(cache, samples, training, own=np.array([-1]))
-    real = nearest(cache, cache.read(probes), training, own=probes)
-    top_fake, top_real = (match.cosines.argsort(descending=True)[:SHOWN].numpy() for match in (fake, real))
+    own = np.concatenate([np.full(len(samples), -1), probes])
+    cosines, rows, views = nearest(cache, torch.cat([samples, cache.read(probes)]), training, own)
+    fake, real = cosines.split([len(samples), len(probes)])
+    top_fake, top_real = (part.argsort(descending=True)[:SHOWN].numpy() for part in (fake, real))
 
-    rows = np.concatenate([fake.rows[top_fake], real.rows[top_real], probes[top_real]])
-    pixels = originals(cache, rows)
+    top = np.concatenate([top_fake, len(samples) + top_real])
+    shown = np.concatenate([rows[top], probes[top_real]])
+    pixels = originals(cache, shown)
     if pixels is None:
         say(f"{cache.info['source']} has moved or changed since encoding, so {path} shows decoded images")
-        pixels = decoder.pixels(cache.read(rows))
-    mirrored = np.flatnonzero(np.concatenate([fake.views[top_fake], real.views[top_real]]))
+        pixels = decoder.pixels(cache.read(shown))
+    mirrored = np.flatnonzero(views[top])
     pixels[mirrored] = pixels[mirrored].flip(2)
     near_fake, near_real, probed = pixels.split([len(top_fake), len(top_real), len(top_real)])
     sheet = [
         ("samples", decoder.pixels(samples[top_fake])),
-        (f"nearest, up to {fake.cosines.max():.2f}", near_fake),
+        (f"nearest, up to {fake.max():.2f}", near_fake),
         (f"{kind} images", probed),
-        (f"nearest, up to {real.cosines.max():.2f}", near_real),
+        (f"nearest, up to {real.max():.2f}", near_real),
     ]
     save_sheet(path, sheet)
 
-    ours, theirs = fake.cosines.median().item(), real.cosines.median().item()
+    ours, theirs = fake.median().item(), real.median().item()
     say(f"median cosine to the nearest training image: {ours:.2f} for samples, {theirs:.2f} for {kind} images")
     say(f"a copy has 1. See {path}")
     return {"sample_nearness": ours, "held_out_nearness": theirs}

@@ -6,10 +6,9 @@ cannot tell from those of photos, which restores the texture that an average wou
 
 import torch
 import torch.nn.functional as F
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-from encode import Encoder
+from encode import Encoder, normalize
 
 LAYERS = [2, 5, 8, 11]  # the blocks whose outputs are compared
 CLS_WEIGHT = 0.25
@@ -26,9 +25,8 @@ class Critic(nn.Module):
 
     def features(self, image: Tensor, layers: list[int]) -> Tensor:
         """All tokens after each of these blocks, [CLS] first: (layers, B, tokens, C)."""
-        mean, std = image.new_tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])[..., None, None]
         outputs = self.encoder.vit.forward_intermediates(
-            (image - mean) / std,
+            normalize(image),
             layers,
             return_prefix_tokens=True,
             norm=True,

@@ -58,6 +58,12 @@ def pretrained(name: str, size: str, weights: Path | None, **options: Any) -> An
     return model.eval().requires_grad_(False)
 
 
+def normalize(image: Tensor) -> Tensor:
+    """Pictures in [0, 1], (B, 3, size, size), to the scale that DINOv2 was trained on."""
+    mean, std = image.new_tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])[..., None, None]
+    return (image - mean) / std
+
+
 class Encoder(nn.Module):
     def __init__(self, name: str, size: int, weights: Path | None = None) -> None:
         super().__init__()
@@ -71,8 +77,7 @@ class Encoder(nn.Module):
         """(B, size, size, 3) uint8 to raw features, (B, 1+N, C). The registers are dropped."""
         image = pixels.to(self.vit.pos_embed.device).permute(0, 3, 1, 2) / 255
         image = F.interpolate(image, self.side, mode="bicubic")  # no antialiasing and no clamp, as released
-        mean, std = image.new_tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])[..., None, None]
-        tokens = self.vit.forward_features((image - mean) / std)
+        tokens = self.vit.forward_features(normalize(image))
         return torch.cat([tokens[:, :1], tokens[:, self.vit.num_prefix_tokens :]], dim=1)
 
 
