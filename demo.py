@@ -15,15 +15,15 @@ from typing import Any
 import tyro
 
 import decode
-import decoders
 import encode
-import runtime
 import sample
 import train
-from images import Images, spread
+from support import cli, decoders
+from support.errors import require_at_least
+from support.images import Images, spread
 
 IMAGES = Path(__file__).parent / "assets/fashion-train.npz"
-# The shift is RiT-XL's. The formula's 1.2 for this grid spends few steps on the noisy times where the class matters.
+# The shift is RiT-XL's. The formula's 1.2 would spend few steps on the noisy times where the class matters.
 RECIPE = shlex.split("--model nano --batch 32 --lr 3e-3 --decay --shift 4.9")
 PHOTO_RECIPE = [*RECIPE, *shlex.split("--optimizer muon --eval-every 1000")]
 SMALL = 64  # images no larger than this get the bundled ones' recipe
@@ -55,19 +55,20 @@ def plan_for(images: Images) -> Plan:
         training = [*RECIPE, "--guidance", "4"]
         return Plan(["--size", str(SMALL), "--no-flip"], training, decoder_steps=600, model_steps=1500)
     share = min(math.sqrt(len(images) / MANY_PHOTOS), 1)
-    return Plan(["--size", "96"], PHOTO_RECIPE, decoder_steps=round(2800 * share), model_steps=round(4000 * share))
+    return Plan(["--size", "96"], PHOTO_RECIPE, round(2800 * share), round(4000 * share))
 
 
 def stage(script: ModuleType, *flags: object) -> dict[str, Any]:
     """Print a command, then do exactly what it does."""
     arguments = [str(flag) for flag in flags]
-    runtime.say(f"\n$ python {script.__name__}.py {shlex.join(arguments)}")
+    cli.say(f"\n$ {cli.command(script.__name__)} {shlex.join(arguments)}")
     return script.main(tyro.cli(script.Config, args=arguments))
 
 
 def main(config: Config) -> dict[str, Any]:
-    runtime.require_at_least(1, config, "steps")
-    cache, run = config.out / "cache", config.out / "run"
+    require_at_least(1, config, "steps")
+    cache = config.out / "cache"
+    run = config.out / "run"
     plan = plan_for(Images(config.images))
     precision = [] if config.bf16 else ["--no-bf16"]
     stage(encode, "--images", os.path.relpath(config.images), "--out", cache, *plan.encoding)
@@ -77,9 +78,9 @@ def main(config: Config) -> dict[str, Any]:
     trained = stage(train, "--cache", cache, "--out", run, *plan.training, "--steps", steps, *precision)
     out = next(path for n in range(1, 10**6) if not (path := config.out / f"samples-{n}").exists())
     stage(sample, "--ckpt", run, "--out", out, *precision)
-    runtime.say(f"\nOpen {out / 'grid.png'}")
+    cli.say(f"\nOpen {out / 'grid.png'}")
     return {"run": run, "loss": trained["loss"], "grid": out / "grid.png"}
 
 
 if __name__ == "__main__":
-    runtime.run(main, Config)
+    cli.run(main, Config)

@@ -1,4 +1,4 @@
-"""Images through frozen DINOv2, once, into the feature cache that train.py reads (Section 3).
+"""Images through a frozen encoder, once, into the feature cache that training reads (Section 3).
 
 python encode.py --images photos --out cache
 """
@@ -8,23 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import timm
 import torch
 import torch.nn.functional as F
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
-import decoders
-import download
-import released
-import runtime
-from data import Cache, CacheWriter
-from images import Images, spread
-from runtime import RANK, WORLD, progress, reading, require, require_at_least
+from support import cli, decoders, devices, pretrained, released
+from support.cache import Cache, CacheWriter
+from support.decoders import PATCH
+from support.errors import require, require_at_least
+from support.images import Images, spread
+from support.parallel import RANK, WORLD, barrier
 
-ENCODERS = {  # a timm ViT, and the size of its download
-    "dinov2-s": ("vit_small_patch14_reg4_dinov2.lvd142m", "88 MB"),
-    "dinov2-b": ("vit_base_patch14_reg4_dinov2.lvd142m", "346 MB"),
+ENCODERS = {  # any timm ViT with a class token
+    "dinov2-s": "vit_small_patch14_reg4_dinov2.lvd142m",
+    "dinov2-b": "vit_base_patch14_reg4_dinov2.lvd142m",
 }
 
 
@@ -47,21 +44,7 @@ class Config:
 
 
 def require_size(size: int) -> None:
-    require(size > 0 and size % decoders.PATCH == 0, f"--size must be a positive multiple of 16, not {size}")
-
-
-def pretrained(name: str, size: str, weights: Path | None, **options: Any) -> Any:
-    """A frozen timm model without its classifier."""
-    weights = weights or download.from_hub(f"timm/{name}", "model.safetensors", size)
-    with reading(weights, f"the weights of {name}"):
-        model = timm.create_model(name, True, pretrained_cfg_overlay={"file": weights}, num_classes=0, **options)
-    return model.eval().requires_grad_(False)
-
-
-def normalize(image: Tensor) -> Tensor:
-    """Pictures in [0, 1], (B, 3, size, size), to the scale that DINOv2 was trained on."""
-    mean, std = image.new_tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])[..., None, None]
-    return (image - mean) / std
+    require(size > 0 and size % PATCH == 0, f"--size must be a positive multiple of {PATCH}, not {size}")
 
 
 class Encoder(nn.Module):
@@ -69,62 +52,86 @@ class Encoder(nn.Module):
         super().__init__()
         require(name in ENCODERS, f"unknown encoder '{name}'. Choose from {', '.join(ENCODERS)}")
         require_size(size)
-        self.side = size // decoders.PATCH * 14  # one of DINOv2's 14-pixel patches for each token
-        self.vit = pretrained(*ENCODERS[name], weights, img_size=self.side)
+        outline = pretrained.outline(ENCODERS[name])
+        has_cls = getattr(outline, "cls_token", None) is not None
+        require(has_cls, f"{ENCODERS[name]} has no class token, which RiT needs as [CLS]")
+        # One of the encoder's patches for each token: DINOv2 has 14 pixels, so it sees 256 as 224.
+        self.side = size // PATCH * outline.patch_embed.patch_size[0]
+        self.vit = pretrained.frozen(ENCODERS[name], weights, img_size=self.side)
         self.vit.norm = nn.LayerNorm(self.vit.embed_dim, eps=1e-6, elementwise_affine=False)  # as RAE does
 
     def forward(self, pixels: Tensor) -> Tensor:
         """(B, size, size, 3) uint8 to raw features, (B, 1+N, C). The registers are dropped."""
-        image = pixels.to(self.vit.pos_embed.device).permute(0, 3, 1, 2) / 255
+        image = pixels.to(self.vit.cls_token.device).permute(0, 3, 1, 2) / 255
         image = F.interpolate(image, self.side, mode="bicubic")  # no antialiasing and no clamp, as released
-        tokens = self.vit.forward_features(normalize(image))
+        tokens = self.vit.forward_features(pretrained.normalize(image, self.vit))
         return torch.cat([tokens[:, :1], tokens[:, self.vit.num_prefix_tokens :]], dim=1)
+
+
+def draw_reconstructions(
+    cache: Cache, images: Images, asked: Path | None, device: torch.device
+) -> Path | None:
+    """What a decoder keeps of a few images. No sample will be better."""
+    fitted = cache.folder / decoders.FILE
+    path = asked or (fitted if fitted.exists() else None)
+    decoder = released.find_decoder(path, cache.encoder, cache.size, "reconstruction sheet yet")
+    if decoder is None:
+        return None
+    _, pixels = images.read(spread(len(images), 8), cache.size)
+    rows, pixels = cache.find(pixels)
+    if len(rows) == 0:
+        return None
+    sheet = cache.folder / "reconstructions.png"
+    decoder.to(device).save_reconstructions(sheet, cache.read(rows), pixels)
+    return sheet
 
 
 def main(config: Config) -> dict[str, Any]:
     require_at_least(1, config, "batch")
-    device, images = runtime.setup(), Images(config.images)
+    device = devices.setup()
+    images = Images(config.images)
     encoder = Encoder(config.encoder, config.size, config.weights).to(device)
     if config.decoder:
         released.read_decoder(config.decoder, config.encoder, config.size)  # complain now, not in an hour
-    shape = [1 + config.flip, 1 + (config.size // decoders.PATCH) ** 2, encoder.vit.embed_dim]
-    plan = {"encoder": config.encoder, "size": config.size, "flip": config.flip, "shape": shape}
-    plan |= {"source": config.images.resolve(), "fingerprint": images.fingerprint()}
+    plan = {
+        "encoder": config.encoder,
+        "size": config.size,
+        "flip": config.flip,
+        "shape": [1 + config.flip, 1 + (config.size // PATCH) ** 2, encoder.vit.embed_dim],  # views, 1+N, C
+        "source": config.images.resolve(),
+        "fingerprint": images.fingerprint(),
+    }
     writer = CacheWriter(config.out, plan, len(images))
     writer.require_space()
     readable = any(images.read([index], config.size)[0] for index in range(len(images)))
     require(readable, f"none of the {len(images)} image(s) in {config.images} can be read")
-    runtime.barrier()  # every process has seen the same work to do
-    if RANK == 0:
-        writer.begin()
-    runtime.barrier()
+    writer.begin()
 
     def encoded(shard: int) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         for indices, pixels in images.batches(writer.shards[shard], config.size, config.batch):
-            # Mirror the image, not the features: DINOv2 knows left from right.
+            # Mirror the image, not the features: the encoder knows left from right.
             views = [pixels, pixels.flip(2)] if config.flip else [pixels]
-            yield pixels, torch.from_numpy(images.labels[indices]), torch.stack([encoder(v) for v in views], dim=1)
+            features = torch.stack([encoder(view) for view in views], dim=1)
+            yield pixels, torch.from_numpy(images.labels[indices]), features
             bar.update(len(indices))
 
     mine = writer.todo[RANK::WORLD]
-    with progress("encode", sum(len(writer.shards[shard]) for shard in mine)) as bar:
+    with cli.progress("encode", sum(len(writer.shards[shard]) for shard in mine)) as bar:
         for shard in mine:
             images.skipped = []
-            writer.write(shard, encoded(shard), images.skipped)
-    runtime.barrier()
+            writer.write(shard, encoded(shard), images.skipped)  # which also sums each element and its square
+    barrier()
     if RANK > 0:
         return {}
-    writer.finish(images.classes)
-
-    cache, sheet, fitted = Cache(config.out), None, config.out / decoders.FILE
-    path = config.decoder or (fitted if fitted.exists() else None)
-    if decoder := released.find_decoder(path, config.encoder, config.size, "reconstruction sheet yet"):
-        rows, pixels = cache.find(images.read(spread(len(images), 8), config.size)[1])
-        if len(rows):
-            sheet = config.out / "reconstructions.png"
-            decoder.to(device).save_reconstructions(sheet, cache.read(rows), pixels)
-    return {"images": len(cache), "classes": cache.info["classes"], "skipped": cache.info["skipped"], "sheet": sheet}
+    writer.finish(images.classes)  # the sums become the statistics of `flow.Stats`
+    cache = Cache(config.out)
+    return {
+        "images": len(cache),
+        "classes": cache.info["classes"],
+        "skipped": cache.info["skipped"],
+        "sheet": draw_reconstructions(cache, images, config.decoder, device),
+    }
 
 
 if __name__ == "__main__":
-    runtime.run(main, Config)
+    cli.run(main, Config)

@@ -5,6 +5,7 @@ A state is one tensor, (B, 1+N, C): the [CLS] token, then N patch tokens.
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -12,6 +13,28 @@ from torch import Tensor
 Net = Callable[[Tensor, Tensor, Tensor], Tensor]  # (z, t, y) -> prediction, shaped like z
 T_EPS = 0.05  # floor of 1 - t wherever we divide by it; it caps the loss weight at 400
 T_EDGE = 1e-3  # shifted training times stay this far from 0 and 1
+VARIANCE_EPS = 1e-5
+
+
+@dataclass
+class Stats:
+    """Standardisation (Sec. 3.1): every element of x gets the noise's mean and variance. Both: (1+N, C)."""
+
+    mean: Tensor
+    var: Tensor
+
+    def standardize(self, raw: Tensor) -> Tensor:
+        return (raw - self.mean) / (self.var + VARIANCE_EPS).sqrt()
+
+    def restore(self, x: Tensor) -> Tensor:
+        return x * (self.var + VARIANCE_EPS).sqrt() + self.mean
+
+    def neutral(self) -> "Stats":
+        """Statistics that leave the features raw, for Table 3's ablation."""
+        return Stats(torch.zeros_like(self.mean), torch.full_like(self.var, 1 - VARIANCE_EPS))
+
+    def to(self, device: torch.device) -> "Stats":
+        return Stats(self.mean.to(device), self.var.to(device))
 
 
 def shift_for(patches: int, channels: int) -> float:

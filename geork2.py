@@ -18,11 +18,12 @@ from torch import Tensor
 
 from flow import Net
 from model import RiT
-from runtime import require
+from support.errors import require
 
 METRIC_LAYERS = (6 / 28, 12 / 28, 18 / 28, 24 / 28)  # the paper's four, as shares of the depth
 METRIC_EPS = 1e-6
-COLD_ITERATIONS, WARM_ITERATIONS = 6, 2
+COLD_ITERATIONS = 6
+WARM_ITERATIONS = 2
 ROLLBACK_WINDOW = 4
 
 
@@ -65,7 +66,8 @@ def top_eigenpairs(metric: Tensor, basis: Tensor, iterations: int) -> tuple[Tens
     """Subspace iteration from `basis`, (B, D, r): O(D^2 r), where a dense solve is O(D^3). Values rise."""
     home = metric.device
     if home.type == "mps":  # which has neither QR nor eigh
-        metric, basis = metric.cpu(), basis.cpu()
+        metric = metric.cpu()
+        basis = basis.cpu()
     for _ in range(iterations):
         basis = torch.linalg.qr(metric @ basis + METRIC_EPS * basis).Q
     values, rotation = torch.linalg.eigh(basis.mT @ metric @ basis)
@@ -88,7 +90,8 @@ class History:
     spiked: Tensor  # (B,)
 
     def __init__(self, settings: Settings) -> None:
-        self.settings, self.count = settings, 0
+        self.settings = settings
+        self.count = 0
         self.accelerations: deque[Tensor] = deque(maxlen=ROLLBACK_WINDOW)
 
     def forecast(self, t: float) -> Tensor:
@@ -104,9 +107,10 @@ class History:
         if s.project or s.correction:
             self.update_metric(activations)
         if self.count:
-            slope, miss = (h - self.h) / (t - self.t), self.forecast(t) - h
+            slope = (h - self.h) / (t - self.t)
+            miss = self.forecast(t) - h
             self.direction = slope @ self.basis @ self.basis.mT if s.project else slope
-            if self.count > 1:  # only now has there been a forecast with a slope, to miss or to turn away from
+            if self.count > 1:  # only now has a forecast had a slope, to miss or to turn away from
                 self.spiked = self.is_spike((slope - self.slope) * (t - self.t))
                 if s.correction:  # times the smallest kept eigenvalue, so the gain is at most lambda
                     gain = s.correction * self.values[:, :1, None]
@@ -114,25 +118,32 @@ class History:
             self.slope = slope
         else:
             self.spiked = h.new_zeros(len(h), dtype=torch.bool)
-        self.t, self.h, self.count = t, h, self.count + 1
+        self.t = t
+        self.h = h
+        self.count = self.count + 1
 
     def update_metric(self, activations: Sequence[Tensor]) -> None:
-        s, fresh = self.settings, covariance(activations)
+        s = self.settings
+        fresh = covariance(activations)
         if self.count == 0:
             B, _, D = fresh.shape
-            rank = min(s.rank, D, len(activations) * (activations[0].shape[1] - 1))  # no more than the tokens span
+            spanned = len(activations) * (activations[0].shape[1] - 1)  # by the centred tokens
+            rank = min(s.rank, D, spanned)
             start = torch.randn(D, rank, generator=torch.Generator().manual_seed(0))
-            self.metric, self.basis = fresh, start.to(fresh).expand(B, -1, -1)
+            self.metric = fresh
+            self.basis = start.to(fresh).expand(B, -1, -1)
         else:  # debiased as in Adam, or the pure noise of t = 0 would outweigh the next ten passes
             self.metric.lerp_(fresh, (1 - s.average) / (1 - s.average ** (self.count + 1)))
-        if (self.count - 1) % s.refresh == 0 and self.count:  # the first forecast that needs it follows pass 2
+        if self.count and (self.count - 1) % s.refresh == 0:  # no forecast needs it before the second pass
             iterations = COLD_ITERATIONS if self.count == 1 else WARM_ITERATIONS
             self.values, self.basis = top_eigenpairs(self.metric, self.basis, iterations)
 
     def is_spike(self, acceleration: Tensor) -> Tensor:
-        variance, spiked = acceleration.var(dim=(1, 2)), torch.zeros_like(self.spiked)
+        variance = acceleration.var(dim=(1, 2))
+        spiked = torch.zeros_like(self.spiked)
         if self.settings.rollback and len(self.accelerations) == ROLLBACK_WINDOW:
-            spiked = variance > self.settings.rollback * torch.stack(list(self.accelerations)).quantile(0.5, dim=0)
+            usual = torch.stack(list(self.accelerations)).quantile(0.5, dim=0)
+            spiked = variance > self.settings.rollback * usual
         self.accelerations.append(variance)
         return spiked
 
@@ -141,16 +152,21 @@ class Forecaster:
     """Stands in for the model. The embedding and the head always run; the blocks only when `real` is set."""
 
     def __init__(self, model: RiT, batch: int, settings: Settings) -> None:
-        self.model, self.batch, self.layers = model, batch, metric_layers(model.shape.depth)
+        self.model = model
+        self.batch = batch
+        self.layers = metric_layers(model.shape.depth)
         self.branches = [History(settings), History(settings)]  # with the class, and without
-        self.t, self.real, self.passes = 0.0, True, 0
+        self.t = 0.0
+        self.real = True
+        self.passes = 0
 
     def __call__(self, z: Tensor, t: Tensor, y: Tensor) -> Tensor:
         tokens, condition = self.model.embed(z, t, y)
         branches = self.branches[: len(z) // self.batch]
         # A branch that has no history yet, because guidance has just begun, runs for real.
         known = [] if self.real else [branch for branch in branches if branch.count]
-        outputs = [h + branch.forecast(self.t) for branch, h in zip(known, tokens.split(self.batch), strict=False)]
+        parts = tokens.split(self.batch)
+        outputs = [h + branch.forecast(self.t) for branch, h in zip(known, parts, strict=False)]
         if rest := branches[len(known) :]:
             rows = slice(len(known) * self.batch, None)
             outputs.append(self.run_blocks(tokens[rows], condition[rows], y[rows], rest))
@@ -182,12 +198,15 @@ def solve(
     velocity = guide(net)
 
     def stage(z: Tensor, t: float, real: bool) -> Tensor:
-        net.t, net.real = t, real
+        net.t = t
+        net.real = real
         return velocity(z, t)
 
     for step, (t, t_next) in enumerate(pairwise(times)):
-        half, warming = (t_next - t) / 2, step < settings.warmup
+        half = (t_next - t) / 2
+        warming = step < settings.warmup
         due = (len(times) - 2 - step) % settings.interval == 0  # counted from the end: the last step is real
         # An O(dt) error in the first stage costs O(dt^3) in the step, so a forecast there keeps the order.
-        z = z + 2 * half * stage(z + half * stage(z, t, warming), t + half, warming or due)
+        z_middle = z + half * stage(z, t, real=warming)
+        z = z + 2 * half * stage(z_middle, t + half, real=warming or due)
     return z, net.passes

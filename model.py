@@ -38,7 +38,7 @@ class Shape:
 
     def __post_init__(self) -> None:
         if self.width % (4 * self.heads):
-            raise ValueError(f"2D RoPE needs a width divisible by 4 x heads, not {self.width} for {self.heads}")
+            raise ValueError(f"2D RoPE needs a width divisible by 4 x {self.heads} heads, not {self.width}")
 
 
 def frequencies(count: int) -> Tensor:
@@ -67,7 +67,8 @@ def rope_table(grid: int, head_width: int, unrotated: int) -> Tensor:
 
 def rotate(h: Tensor, rope: Tensor) -> Tensor:
     """2D RoPE: turn each pair of neighbouring entries by its token's angle. h: (B, T, H, D/H)."""
-    (a, b), (cos, sin) = h.unflatten(-1, (-1, 2)).unbind(-1), rope.unbind(-1)
+    a, b = h.unflatten(-1, (-1, 2)).unbind(-1)
+    cos, sin = rope.unbind(-1)
     return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
 
 
@@ -98,7 +99,8 @@ class Attention(nn.Module):
     def project(self, h: Tensor, rope: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, each (B, H, T, D/H)."""
         q, k, v = self.qkv(h).unflatten(-1, (3, self.heads, -1)).unbind(2)
-        q, k = rotate(self.q_norm(q.float()), rope), rotate(self.k_norm(k.float()), rope)
+        q = rotate(self.q_norm(q.float()), rope)
+        k = rotate(self.k_norm(k.float()), rope)
         return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
     def forward(self, h: Tensor, rope: Tensor) -> Tensor:
@@ -154,7 +156,8 @@ class RiT(nn.Module):
         self.modulation = linear(D, 2 * D, std=0)
         self.patch_out = linear(D, C, std=0)
         if shape.cls:
-            self.cls_in, self.cls_out = linear(C, D), linear(D, C)
+            self.cls_in = linear(C, D)
+            self.cls_out = linear(D, C)
         self.register_buffer("positions", position_table(shape.grid, D)[:, 0 if shape.cls else 1 :])
         rope = rope_table(shape.grid, D // shape.heads, unrotated=shape.context + shape.cls)
         self.register_buffer("rope", rope, persistent=False)
@@ -171,7 +174,8 @@ class RiT(nn.Module):
     def embed(self, z: Tensor, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens, (B, 1+N, D), and the time and class that modulate every block, (B, 1, D)."""
         angles = t[:, None] * self.time_frequencies
-        condition = self.time(torch.cat([angles.cos(), angles.sin()], dim=1)) + F.embedding(y, self.labels)
+        waves = torch.cat([angles.cos(), angles.sin()], dim=1)
+        condition = self.time(waves) + F.embedding(y, self.labels)
         h = self.patch_in(z[:, 1:])
         if self.shape.cls:
             h = torch.cat([self.cls_in(z[:, :1]), h], dim=1)
@@ -183,8 +187,11 @@ class RiT(nn.Module):
         for index, block in enumerate(self.blocks):
             if index == self.shape.context_start:
                 h = torch.cat([F.embedding(y, self.labels)[:, None] + self.context, h], dim=1)
-            inputs = h, condition, self.rope[-h.shape[1] :]
-            h = checkpoint(block, *inputs, use_reentrant=False) if self.checkpoint_activations else block(*inputs)
+            rope = self.rope[-h.shape[1] :]
+            if self.checkpoint_activations:
+                h = checkpoint(block, h, condition, rope, use_reentrant=False)
+            else:
+                h = block(h, condition, rope)
             yield h[:, -tokens:]
 
     def head(self, h: Tensor, condition: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The paper's Tables 2 and 3, one change at a time, on the demo's data or on any cache. The same command resumes.
+"""The paper's Tables 2 and 3, one change at a time, on the demo's data or any cache. It resumes.
 
 python experiments/ablations.py
 """
@@ -16,16 +16,14 @@ import tyro
 from common import FASHION_TEST, Judge, Sampler, mean_std, report
 
 import decode
-import decoders
 import demo
 import encode
-import released
-import runtime
 import sample
 import train
-from checkpoint import STATE
-from data import Cache
-from images import Images
+from support import cli, decoders, errors, files, released
+from support.cache import Cache
+from support.checkpoint import STATE
+from support.images import Images
 
 ABLATIONS = {
     "default": "",
@@ -61,7 +59,9 @@ class Config:
 
 def demo_cache(encoder: str, out: Path) -> Path:
     cache = out / f"cache-{encoder}"
-    demo.stage(encode, "--images", demo.IMAGES, "--out", cache, "--size", 64, "--no-flip", "--encoder", encoder)
+    demo.stage(
+        encode, "--images", demo.IMAGES, "--out", cache, "--size", 64, "--no-flip", "--encoder", encoder
+    )
     if not (cache / decoders.FILE).exists():
         demo.stage(decode, "--cache", cache, "--steps", 800)
     return cache
@@ -70,54 +70,67 @@ def demo_cache(encoder: str, out: Path) -> Path:
 def check_cache(folder: Path, encoder: str | None = None) -> None:
     """Fail now, not after the first run has trained."""
     cache = Cache(folder)
-    runtime.require(encoder in (None, cache.encoder), f"{folder} holds {cache.encoder} features, not {encoder}")
+    errors.require(
+        encoder in (None, cache.encoder), f"{folder} holds {cache.encoder} features, not {encoder}"
+    )
     decodable = (folder / decoders.FILE).exists() or (cache.encoder, cache.size) in released.DECODERS
-    runtime.require(decodable, f"{folder} has no decoder. Fit one with decode.py --cache {folder}")
+    errors.require(decodable, f"{folder} has no decoder. Fit one with decode.py --cache {folder}")
 
 
 def fit(run: Path, flags: list[str], processes: int) -> None:
     """train.py would resume with another length or rate, and that run would not compare with the others."""
-    asked, note = tyro.cli(train.Config, args=flags), run / ".recipe.json"
+    asked = tyro.cli(train.Config, args=flags)
+    note = run / ".recipe.json"
     recipe = {key: getattr(asked, key) for key in ("steps", "epochs", "lr")}
     if (run / STATE).exists():
-        with runtime.reading(note, "this script's record of a run"):
+        with errors.reading(note, "this script's record of a run"):
             changed = [key for key, value in json.loads(note.read_text()).items() if value != recipe[key]]
-        runtime.require(not changed, f"{run} was trained with another --{', --'.join(changed)}. Choose another --out")
-    runtime.write_json(note, recipe)
+        errors.require(
+            not changed, f"{run} was trained with another --{', --'.join(changed)}. Choose another --out"
+        )
+    files.write_json(note, recipe)
     if processes == 1:
         demo.stage(train, *flags)
     else:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"]
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+        torchrun.append(f"--nproc_per_node={processes}")
         failed = subprocess.run([*torchrun, "--", train.__file__, *flags], check=False).returncode
-        runtime.require(not failed, f"training {run} failed: see above")
+        errors.require(not failed, f"training {run} failed: see above")
 
 
 def scores(
     run: Path, reference: Path, fingerprint: str, config: Config, judges: dict[str, list[Judge]]
 ) -> dict[str, list[float]]:
-    """For each kind of [CLS] noise, a distance to each of REFERENCES. `judges` keeps them for each encoder."""
-    path, key = run / "scores.json", [(run / STATE).stat().st_mtime_ns, fingerprint, config.num, config.steps]
+    """For each kind of [CLS] noise, a distance to each of REFERENCES. `judges` keeps them by encoder."""
+    path = run / "scores.json"
+    key = [(run / STATE).stat().st_mtime_ns, fingerprint, config.num, config.steps]
     if not path.exists() or json.loads(path.read_text())["key"] != key:
-        sampler, found = Sampler(str(run)), {}
+        sampler = Sampler(str(run))
+        found = {}
         if sampler.spec.encoder not in judges:
             judges[sampler.spec.encoder] = [Judge(reference, sampler.spec.size, s) for s in (None, sampler)]
         for noise in ("coupled", "independent")[: 2 if run.name.startswith("default") else 1]:
-            settings = sample.Config(steps=config.steps, guidance=1, coupled=noise == "coupled")
+            settings = sample.Settings(steps=config.steps, guidance=1, coupled=noise == "coupled")
             pixels = sampler.pixels(sampler.draw(settings, config.num)[0])
             found[noise] = [judge(pixels) for judge in judges[sampler.spec.encoder]]
-        runtime.write_json(path, {"key": key, **found})
+        files.write_json(path, {"key": key, **found})
     return json.loads(path.read_text())
 
 
 def main(config: Config) -> dict[str, Any]:
-    runtime.require_at_least(1, config, "seeds", "steps", "processes")
-    runtime.require_at_least(2, config, "num")
-    runtime.require(config.reference or not config.cache, "--cache needs --reference: held-out images of its kind")
-    runtime.require(config.cache or not config.base_cache, "--base-cache needs --cache")
-    reference, small, base = config.reference or FASHION_TEST, config.cache, config.base_cache
+    errors.require_at_least(1, config, "seeds", "steps", "processes")
+    errors.require_at_least(2, config, "num")
+    errors.require(
+        config.reference or not config.cache, "--cache needs --reference: held-out images of its kind"
+    )
+    errors.require(config.cache or not config.base_cache, "--base-cache needs --cache")
+    reference = config.reference or FASHION_TEST
+    small = config.cache
+    base = config.base_cache
     fingerprint = Images(reference).fingerprint()
     if small is None:
-        small, base = demo_cache("dinov2-s", config.out), demo_cache("dinov2-b", config.out)
+        small = demo_cache("dinov2-s", config.out)
+        base = demo_cache("dinov2-b", config.out)
     check_cache(small)
     if base:
         check_cache(base, "dinov2-b")
@@ -138,11 +151,13 @@ def main(config: Config) -> dict[str, Any]:
     for row, distances in zip(rows, results.values(), strict=True):
         for index, kind in enumerate(REFERENCES):
             values = [seed[index] for seed in distances]
-            changes = [value - default[index] for value, default in zip(values, results["default"], strict=True)]
+            changes = [
+                value - default[index] for value, default in zip(values, results["default"], strict=True)
+            ]
             row |= {f"to {kind}": mean_std(values, 1), f"change ({kind})": mean_std(changes, 1)}
     report(config.out / "ablations.md", rows)
     return results
 
 
 if __name__ == "__main__":
-    runtime.run(main, Config, smaller="--num, or --micro-batch in --recipe")
+    cli.run(main, Config, smaller="--num, or --micro-batch in --recipe")

@@ -16,9 +16,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import FASHION_TEST, Sampler
 
 import demo
-import runtime
 import sample
-from images import Images
+from support import cli, errors
+from support.images import Images
 
 
 @dataclass
@@ -29,7 +29,8 @@ class Config:
 
 def flat(pixels: Tensor) -> Tensor:
     """Grey, at the data set's own 28 pixels."""
-    return F.interpolate(pixels.float().mean(dim=-1)[:, None] / 255, 28, mode="bilinear", antialias=True).flatten(1)
+    grey = pixels.float().mean(dim=-1)[:, None] / 255
+    return F.interpolate(grey, 28, mode="bilinear", antialias=True).flatten(1)
 
 
 def real(path: Path) -> tuple[Tensor, Tensor]:
@@ -38,9 +39,12 @@ def real(path: Path) -> tuple[Tensor, Tensor]:
 
 
 def main(config: Config) -> dict[str, Any]:
-    runtime.require_at_least(1, config, "num")
-    sampler, (x, y) = Sampler(config.ckpt), real(demo.IMAGES)
-    runtime.require(sampler.spec.classes == Images(demo.IMAGES).classes, "this is not a run on the demo's classes")
+    errors.require_at_least(1, config, "num")
+    sampler = Sampler(config.ckpt)
+    (x, y) = real(demo.IMAGES)
+    errors.require(
+        sampler.spec.classes == Images(demo.IMAGES).classes, "this is not a run on the demo's classes"
+    )
     torch.manual_seed(0)
     classifier = torch.nn.Linear(28 * 28, 10)
     optimizer = torch.optim.LBFGS(classifier.parameters(), max_iter=100)
@@ -54,10 +58,10 @@ def main(config: Config) -> dict[str, Any]:
     optimizer.step(loss)
     sets = {"held_out_real": real(FASHION_TEST)}
     for name, guidance in (("unguided", 1), ("guided", None)):
-        pixels = sampler.pixels(sampler.draw(sample.Config(guidance=guidance), config.num)[0])
+        pixels = sampler.pixels(sampler.draw(sample.Settings(guidance=guidance), config.num)[0])
         sets[name] = flat(pixels), torch.arange(config.num) % 10
     return {name: (classifier(x).argmax(dim=1) == y).float().mean().item() for name, (x, y) in sets.items()}
 
 
 if __name__ == "__main__":
-    runtime.run(main, Config, smaller="--num")
+    cli.run(main, Config, smaller="--num")

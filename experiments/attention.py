@@ -14,12 +14,11 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import Sampler
 
-import classes
-import runtime
 import sample
-from figures import plot
-from images import spread
 from model import Attention, RiT
+from support import classes, cli, errors
+from support.figures import plot
+from support.images import spread
 
 TIMES = (0.1, 0.4, 0.7, 0.95)
 
@@ -35,15 +34,20 @@ class Config:
 
 @torch.no_grad()
 def cls_attention(model: RiT, z: Tensor, t: Tensor, y: Tensor) -> Tensor:
-    """Head-averaged weights, (depth, 2, B, G, G): [CLS] looking at each patch, then each patch looking at [CLS]."""
-    G, maps = model.shape.grid, []
+    """Head-averaged weights, (depth, 2, B, G, G): [CLS] looking at the patches, then they at it."""
+    G = model.shape.grid
+    maps = []
 
     def record(attention: Attention, inputs: tuple[Tensor, Tensor]) -> None:
         q, k, _ = attention.project(*inputs)
         weights = (q @ k.mT / q.shape[-1] ** 0.5).softmax(dim=-1).mean(dim=1)[:, -1 - G * G :, -1 - G * G :]
         maps.append(torch.stack([weights[:, 0, 1:], weights[:, 1:, 0]]).unflatten(-1, (G, G)))
 
-    hooks = [module.register_forward_pre_hook(record) for module in model.modules() if isinstance(module, Attention)]
+    hooks = [
+        module.register_forward_pre_hook(record)
+        for module in model.modules()
+        if isinstance(module, Attention)
+    ]
     model(z, t, y)
     for hook in hooks:
         hook.remove()
@@ -51,20 +55,26 @@ def cls_attention(model: RiT, z: Tensor, t: Tensor, y: Tensor) -> Tensor:
 
 
 def main(config: Config) -> dict[str, Any]:
-    runtime.require_at_least(0, config, "seed")
+    errors.require_at_least(0, config, "seed")
     sampler = Sampler(config.ckpt)
-    model, spec, device = sampler.model, sampler.spec, sampler.device
-    runtime.require(spec.shape.cls, "this model was trained without a [CLS] token")
+    model = sampler.model
+    spec = sampler.spec
+    device = sampler.device
+    errors.require(spec.shape.cls, "this model was trained without a [CLS] token")
     y = torch.tensor([classes.find(config.label, spec.classes)], device=device)
-    noise, t = sample.initial_noise([0], spec.shape, config.seed).to(device), torch.tensor(TIMES, device=device)
-    x, _ = sample.generate(model, spec, noise, y, sample.Config(steps=10))
+    noise = sample.initial_noise([0], spec.shape, config.seed).to(device)
+    t = torch.tensor(TIMES, device=device)
+    x, _ = sample.generate(model, spec, noise, y, sample.Settings(steps=10))
     maps = cls_attention(model, torch.lerp(noise, x, t[:, None, None]), t, y.expand(len(t)))
-    picture, blocks = sampler.pixels(x)[0], spread(spec.shape.depth, 7).tolist()
+    picture = sampler.pixels(x)[0]
+    blocks = spread(spec.shape.depth, 7).tolist()
     with plot(config.out, len(blocks), 1 + 2 * len(TIMES), panel=(1.15, 1.2)) as axes:
         for row, (block, strip) in enumerate(zip(blocks, axes.reshape(len(blocks), -1), strict=True)):
             strip[0].imshow(picture.numpy())
             strip[0].set_ylabel(f"block {block + 1}")
-            titles = [f"{direction}\nt = {time}" for direction in ("CLS → patch", "patch → CLS") for time in TIMES]
+            titles = [
+                f"{direction}\nt = {time}" for direction in ("CLS → patch", "patch → CLS") for time in TIMES
+            ]
             for axis, weights, title in zip(strip[1:], maps[block].flatten(0, 1), titles, strict=True):
                 axis.imshow(weights.numpy(), vmin=0, cmap="magma")
                 axis.set_title(title if row == 0 else "", fontsize=8)
@@ -75,4 +85,4 @@ def main(config: Config) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    runtime.run(main, Config)
+    cli.run(main, Config)

@@ -28,16 +28,26 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import clock, report, synthetic
 
-import runtime
 import sample
-import trainer
-from data import Cache, CacheWriter
-from decoders import ViTDecoder, ViTShape
+import train
 from model import RiT, Shape
-from optimizer import Optimizer
+from support import cli, devices, errors, memory
+from support.batches import Batches
+from support.cache import Cache, CacheWriter
+from support.checkpoint import Checkpoint
+from support.decoders import ViTDecoder, ViTShape
+from support.monitor import Meter
+from support.optimizer import Optimizer
+from support.state import State
 
 ROOT = Path(__file__).resolve().parents[1]
-BF16_PEAKS = {"H100 PCIe": 756e12, "H100 NVL": 835e12, "H100": 989e12, "H200": 989e12, "A100": 312e12}  # dense
+BF16_PEAKS = {
+    "H100 PCIe": 756e12,
+    "H100 NVL": 835e12,
+    "H100": 989e12,
+    "H200": 989e12,
+    "A100": 312e12,
+}  # dense
 WARMUP = 2
 BF16_MODES = "eager", "compiled"  # where the device has it
 
@@ -58,7 +68,8 @@ class Config:
 
 def forward_flops(shape: Shape) -> float:
     """Matrix products only, two operations a multiply-add."""
-    D, tokens = shape.width, 1 + shape.grid**2
+    D = shape.width
+    tokens = 1 + shape.grid**2
     lengths = [tokens + shape.context * (index >= shape.context_start) for index in range(shape.depth)]
     blocks = sum(T * (4 * D * D + 3 * D * (8 * D // 3) + 2 * T * D) + 6 * D * D for T in lengths)
     return 2 * (blocks + 2 * tokens * D * shape.channels)
@@ -75,7 +86,7 @@ def median_seconds(work: Callable[[], object], repeats: int, warmup: int = 1) ->
 
 def matmul_rate(device: torch.device, bf16: bool) -> float:
     side = 8192 if device.type == "cuda" else 2048
-    dtype = torch.bfloat16 if bf16 and runtime.has_bf16(device) else torch.float32
+    dtype = torch.bfloat16 if bf16 and devices.has_bf16(device) else torch.float32
     a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
     return 2 * side**3 / median_seconds(lambda: torch.mm(a, b, out=out), 3)
 
@@ -83,16 +94,20 @@ def matmul_rate(device: torch.device, bf16: bool) -> float:
 def throughput(
     work: Callable[[], object], images: int, flops: float, repeats: int, device: torch.device, bf16: bool
 ) -> dict[str, float]:
-    """A shared machine's speed drifts, so each call is compared with the matrix products just before and after it."""
+    """A shared machine's speed drifts, so each call is compared with the matrix products around it."""
     for _ in range(WARMUP):
         work()
-    rates, seconds = [matmul_rate(device, bf16)], []
+    rates = [matmul_rate(device, bf16)]
+    seconds = []
     for _ in range(repeats):
         seconds.append(median_seconds(work, 1, warmup=0))
         rates.append(matmul_rate(device, bf16))
-    shares = [images * flops / s / statistics.mean(pair) for s, pair in zip(seconds, pairwise(rates), strict=True)]
+    shares = [
+        images * flops / s / statistics.mean(pair) for s, pair in zip(seconds, pairwise(rates), strict=True)
+    ]
     low, share, high = np.percentile(shares, [25, 50, 75])
-    speed, rate = images / statistics.median(seconds), statistics.median(rates)
+    speed = images / statistics.median(seconds)
+    rate = statistics.median(rates)
     return {"images": speed, "flops": flops, "rate": rate, "share": share, "low": low, "high": high}
 
 
@@ -101,9 +116,15 @@ def fake_cache(folder: Path, count: int, grid: int) -> Cache:
     writer = CacheWriter(folder, {"encoder": "dinov2-s", "size": 16 * grid, "shape": shape}, count)
     features = torch.randn(len(writer.shards[0]), *shape)
     for shard, rows in enumerate(writer.shards):
-        writer.write(shard, [(torch.zeros(len(rows), 1), torch.zeros(len(rows)).long(), features[: len(rows)])], [])
+        writer.write(
+            shard, [(torch.zeros(len(rows), 1), torch.zeros(len(rows)).long(), features[: len(rows)])], []
+        )
     writer.finish(["noise"])
     return Cache(folder)
+
+
+def all_rows(cache: Cache, batch: int, micro_batch: int) -> Batches:
+    return Batches(cache, np.arange(len(cache)), np.arange(0), batch, micro_batch, 0, train.LABEL_DROPOUT)
 
 
 def looped_lerp(averages: Iterable[Tensor], weights: Iterable[Tensor], share: float) -> None:
@@ -111,23 +132,30 @@ def looped_lerp(averages: Iterable[Tensor], weights: Iterable[Tensor], share: fl
         average.mul_(1 - share).add_(weight, alpha=share)
 
 
-def train(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
+def training(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
     gpu = device.type == "cuda"
     model, spec = synthetic(config.train_model or ("xl" if gpu else "s"), config.grid)
-    batch, cache = 192 if gpu else 8, fake_cache(folder, 256, config.grid)
+    batch = 192 if gpu else 8
+    cache = fake_cache(folder, 256, config.grid)
     bf16 = mode in BF16_MODES or (gpu and mode == "baseline")  # the official code trains in bfloat16 on a GPU
-    objective = trainer.Objective(spec, cache.stats.to(device), bf16=bf16)
-    ours = trainer.Trainer(model.to(device), objective, Optimizer(model, 1e-4), mode == "compiled")
-    micro_batch = min(trainer.fitting_micro_batch(model, device, bf16), batch) if gpu else batch
-    read = partial(trainer.draw, cache, np.arange(len(cache)), batch=batch, micro_batch=micro_batch, seed=0)
-    batches = runtime.prefetch(read, range(config.repeats + WARMUP), 2)
+    start = Checkpoint(model, spec, cache.stats, None).to(device)
+    state = State(start, Optimizer(model, 1e-4), train.EMA_DECAYS, mode == "compiled")
+    recipe = train.Config(bf16=bf16)
+    meter = Meter()
+    micro_batch = min(memory.fitting_micro_batch(model, device, bf16), batch) if gpu else batch
+    source = all_rows(cache, batch, micro_batch)
+    batches = source.between(0, config.repeats + WARMUP)
     with ExitStack() as stack:
         if mode == "baseline":
-            ours.optimizer.param_groups[0]["fused"] = None
+            state.optimizer.param_groups[0]["fused"] = None
             stack.enter_context(patch.object(torch, "_foreach_lerp_", looped_lerp))
-            batches = map(read, range(config.repeats + WARMUP))
+            batches = map(source.draw, range(config.repeats + WARMUP))
         flops = 3 * forward_flops(spec.shape)
-        return throughput(lambda: ours.update(next(batches), batch, 1), batch, flops, config.repeats, device, bf16)
+
+        def step() -> None:
+            train.update(state, next(batches), 1, recipe, meter)
+
+        return throughput(step, batch, flops, config.repeats, device, bf16)
 
 
 def sampling_inputs(config: Config, device: torch.device, mode: str) -> tuple[RiT, Any, Tensor, Tensor]:
@@ -142,8 +170,9 @@ def sampling_inputs(config: Config, device: torch.device, mode: str) -> tuple[Ri
 @torch.no_grad()
 def forward(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
     model, spec, z, y = sampling_inputs(config, device, mode)
-    flops, bf16 = forward_flops(spec.shape), mode in BF16_MODES
-    with runtime.autocast(device, bf16):
+    flops = forward_flops(spec.shape)
+    bf16 = mode in BF16_MODES
+    with devices.autocast(device, bf16):
         return throughput(lambda: model(z, y * 0 + 0.5, y), len(z), flops, config.repeats, device, bf16)
 
 
@@ -153,44 +182,53 @@ def decoder_for(config: Config, device: torch.device) -> ViTDecoder:
 
 
 def decoder(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
-    net, x = decoder_for(config, device), torch.randn(32 if device.type == "cuda" else 1, 1 + config.grid**2, 384)
-    D, T = net.shape.width, x.shape[1]
+    net = decoder_for(config, device)
+    x = torch.randn(32 if device.type == "cuda" else 1, 1 + config.grid**2, 384)
+    D = net.shape.width
+    T = x.shape[1]
     flops = 2 * T * D * (net.shape.depth * (4 * D + 2 * net.shape.inner + 2 * T) + 384 + 768)
-    with runtime.autocast(device, mode in BF16_MODES):
-        return throughput(lambda: net.pixels(x), len(x), flops, config.repeats, device, mode in BF16_MODES)
+    bf16 = mode in BF16_MODES
+    return throughput(lambda: net.pixels(x, bf16), len(x), flops, config.repeats, device, bf16)
 
 
-def picture(config: Config, device: torch.device, mode: str, _: Path, settings: sample.Config) -> dict[str, float]:
-    """From noise to pixels at guidance 3.7. The baseline runs both branches at every time, one after the other."""
+def picture(
+    config: Config, device: torch.device, mode: str, _: Path, settings: sample.Settings
+) -> dict[str, float]:
+    """From noise to pixels at guidance 3.7. The baseline runs both branches at every time, in turn."""
     model, spec, z, y = sampling_inputs(config, device, mode)
-    net, pixels = model, decoder_for(config, device).pixels
+    net = model
+    pixels = decoder_for(config, device).pixels
     if mode == "baseline":
         settings = replace(settings, interval=(0, 1), bf16=False)
         net = lambda *inputs: torch.cat(list(map(model, *(part.chunk(2) for part in inputs))))  # type: ignore  # noqa: E731
     for guidance in (1, 3.7):  # meet both batch shapes before the clock starts
-        sample.generate(net, spec, z, y, replace(settings, solver="euler", steps=1, guidance=guidance, interval=(0, 1)))
-    with runtime.autocast(device, settings.bf16):
-        pixels(z)
+        sample.generate(
+            net, spec, z, y, replace(settings, solver="euler", steps=1, guidance=guidance, interval=(0, 1))
+        )
+    pixels(z, settings.bf16)
     if settings.solver == "geork2":  # and the linear algebra's first call
         sample.generate(net, spec, z, y, replace(settings, steps=1, guidance=1))
     start = clock()
     x, passes = sample.generate(net, spec, z, y, settings)
-    with runtime.autocast(device, settings.bf16):
-        pixels(x)
+    pixels(x, settings.bf16)
     return {"images": len(z) / (clock() - start), "passes": passes}
 
 
 def reader(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
     cache = fake_cache(folder, 2048, config.grid)
-    read = partial(trainer.draw, cache, np.arange(len(cache)), batch=192, micro_batch=64, seed=0)
-    seconds = median_seconds(lambda: sum(map(len, runtime.prefetch(read, range(20), 2))), config.repeats)
+    source = all_rows(cache, batch=192, micro_batch=64)
+    seconds = median_seconds(lambda: sum(map(len, source.between(0, 20))), config.repeats)
     return {"images": 20 * 192 / seconds}
 
 
 def start_up(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
     flags = [str(ROOT / "sample.py"), "--ckpt", str(config.run.resolve()), "--steps", "10"]
     command = [sys.executable, *(["-c", "import torch, timm"] if mode == "baseline" else flags)]
-    return {"seconds": median_seconds(lambda: subprocess.run(command, cwd=folder, capture_output=True, check=True), 3)}
+    return {
+        "seconds": median_seconds(
+            lambda: subprocess.run(command, cwd=folder, capture_output=True, check=True), 3
+        )
+    }
 
 
 def geometry(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
@@ -201,21 +239,25 @@ def geometry(config: Config, device: torch.device, mode: str, _: Path) -> dict[s
 
 
 def neighbours(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
-    from metrics import precision_recall
+    from fid import precision_recall
 
     sets = torch.randn(60_000, 2048, device=device).split(50_000)
     return {"seconds": median_seconds(lambda: precision_recall(*sets), 1, warmup=0)}
 
 
-MODES, GEORK2 = ("baseline", "float32", *BF16_MODES), sample.Config(solver="geork2")
+MODES = ("baseline", "float32", *BF16_MODES)
+GEORK2 = sample.Settings(solver="geork2")
 CASES: dict[str, tuple[Callable[..., dict[str, float]], tuple[str, ...]]] = {
-    "train": (train, MODES),
+    "train": (training, MODES),
     "forward": (forward, MODES),
     "reader": (reader, ("eager",)),
     "decoder": (decoder, ("baseline", "eager")),
-    "picture, Heun 25": (partial(picture, settings=sample.Config()), ("baseline", "default")),
+    "picture, Heun 25": (partial(picture, settings=sample.Settings()), ("baseline", "default")),
     "picture, GeoRK2 11": (partial(picture, settings=GEORK2), ("default",)),
-    "picture, GeoRK2 8 power2": (partial(picture, settings=replace(GEORK2, steps=8, schedule="power2")), ("default",)),
+    "picture, GeoRK2 8 power2": (
+        partial(picture, settings=replace(GEORK2, steps=8, schedule="power2")),
+        ("default",),
+    ),
     "start-up": (start_up, ("baseline", "eager")),
     "geometry": (geometry, ("eager",)),
     "neighbours": (neighbours, ("eager",)),
@@ -225,14 +267,20 @@ CASES: dict[str, tuple[Callable[..., dict[str, float]], tuple[str, ...]]] = {
 def run_case(name: str, mode: str, config: Config) -> dict[str, Any]:
     with ExitStack() as stack:
         if mode == "baseline":
-            stack.enter_context(patch.object(runtime, "keep_freed_memory"))
-        device = runtime.setup()
+            stack.enter_context(patch.object(devices, "keep_freed_memory"))
+        device = devices.setup()
         gpu = device.type == "cuda"
         mode = ("compiled" if gpu else "eager") if mode == "default" else mode
-        result = CASES[name][0](config, device, mode, Path(stack.enter_context(tempfile.TemporaryDirectory())))
+        result = CASES[name][0](
+            config, device, mode, Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        )
     usage = resource.getrusage(resource.RUSAGE_CHILDREN if name == "start-up" else resource.RUSAGE_SELF)
     host = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    row = {"case": name, "mode": mode, "peak GB": f"{(torch.cuda.max_memory_allocated() if gpu else host) / 1e9:.1f}"}
+    row = {
+        "case": name,
+        "mode": mode,
+        "peak GB": f"{(torch.cuda.max_memory_allocated() if gpu else host) / 1e9:.1f}",
+    }
     images = result.get("images")
     row |= {"images/s": f"{images:.5g}"} if images else {"seconds": f"{result['seconds']:.1f}"}
     if "passes" in result:
@@ -246,9 +294,11 @@ def run_case(name: str, mode: str, config: Config) -> dict[str, Any]:
 
 
 def main(config: Config) -> dict[str, Any]:
-    runtime.require_at_least(1, config, "grid", "repeats")
-    names = [name for name in CASES if name.startswith(config.only) and (name != "start-up" or config.run.exists())]
-    runtime.require(names, f"--only matches none of: {'; '.join(CASES)}")
+    errors.require_at_least(1, config, "grid", "repeats")
+    names = [
+        name for name in CASES if name.startswith(config.only) and (name != "start-up" or config.run.exists())
+    ]
+    errors.require(names, f"--only matches none of: {'; '.join(CASES)}")
     rows = []
     with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
         for name in names:
@@ -259,10 +309,10 @@ def main(config: Config) -> dict[str, Any]:
                 if "float32" in speeds:
                     row["times float32"] = f"{speeds[mode] / speeds['float32']:.2f}"
                 rows.append(row)
-                runtime.say(", ".join(f"{key}: {value}" for key, value in row.items()))
+                cli.say(", ".join(f"{key}: {value}" for key, value in row.items()))
     report(config.out / "bench.md", rows)
     return {"torch": torch.__version__, "threads": torch.get_num_threads(), "rows": rows}
 
 
 if __name__ == "__main__":
-    runtime.run(main, Config, smaller="--grid, or choose smaller models")
+    cli.run(main, Config, smaller="--grid, or choose smaller models")

@@ -7,23 +7,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor
 
-import checkpoint
 import flow
-import released
-import runtime
 import sample
-from checkpoint import Spec
-from encode import Encoder, pretrained
-from images import Images, spread
-from metrics import Moments, frechet
+from encode import Encoder
+from fid import Moments, frechet
 from model import SIZES, RiT, Shape
+from support import checkpoint, devices, errors, pretrained, released
+from support.checkpoint import Spec
+from support.images import Images, spread
 
 FASHION_TEST = Path(__file__).resolve().parents[1] / "assets/fashion-test.npz"
-CONVERGED = sample.Config(solver="midpoint", steps=64, schedule="cosine")
-LINEAR: dict[str, float] = {"project": 0, "correction": 0, "damping": 1, "rollback": 0}  # GeoRK2 without geometry
+CONVERGED = sample.Settings(solver="midpoint", steps=64, schedule="cosine")
+LINEAR: dict[str, float] = {
+    "project": 0,
+    "correction": 0,
+    "damping": 1,
+    "rollback": 0,
+}  # GeoRK2 without geometry
 REUSE = LINEAR | {"damping": 0}
 
 
@@ -36,27 +38,30 @@ def clock() -> float:
 class Sampler:
     """A checkpoint with its decoder, drawing the classes in turn."""
 
-    def __init__(self, ckpt: str | None, batch: int = 50, decoder: Path | None = None) -> None:
-        self.device, self.batch = runtime.setup(), batch
-        loaded = checkpoint.load(ckpt or checkpoint.newest())
-        self.model, self.spec, self.stats = loaded.model.to(self.device), loaded.spec, loaded.stats.to(self.device)
-        self.decoder = released.read_decoder(decoder or loaded.decoder, self.spec.encoder, self.spec.size)
+    def __init__(self, ckpt: str | None, batch: int = 50) -> None:
+        self.device = devices.setup()
+        self.batch = batch
+        self.loaded = checkpoint.load(ckpt or checkpoint.newest()).to(self.device)
+        self.model = self.loaded.model
+        self.spec = self.loaded.spec
+        self.decoder = released.read_decoder(self.loaded.decoder, self.spec.encoder, self.spec.size)
         self.decoder.to(self.device)
 
-    def draw(self, config: sample.Config, num: int, seed: int = 0) -> tuple[Tensor, int, float]:
+    def draw(self, config: sample.Settings, num: int, seed: int = 0) -> tuple[Tensor, int, float]:
         """Latents, passes for each, and seconds for each. In float32, so that errors are the solver's."""
-        start, parts, passes = clock(), [], 0
+        start = clock()
+        parts = []
+        passes = 0
+        labels = [index % len(self.spec.classes) for index in range(num)]
+        settings = replace(config, seed=seed, bf16=False)
         for indices in torch.arange(num).split(self.batch):
-            z = sample.initial_noise(indices.tolist(), self.spec.shape, seed, config.coupled).to(self.device)
-            y = (indices % len(self.spec.classes)).to(self.device)
-            x, passes = sample.generate(self.model, self.spec, z, y, replace(config, bf16=False))
+            x, passes = sample.draw(self.loaded, indices.tolist(), labels, settings)
             parts.append(x.cpu())
         return torch.cat(parts), passes, (clock() - start) / num
 
     def pixels(self, x: Tensor) -> Tensor:
-        return torch.cat(
-            [self.decoder.pixels(self.stats.restore(part.to(self.device))) for part in x.split(self.batch)]
-        )
+        raw = self.loaded.stats.restore(x.to(self.device))
+        return torch.cat([self.decoder.pixels(part) for part in raw.split(self.batch)])
 
 
 def relative_error(x: Tensor, converged: Tensor) -> float:
@@ -64,23 +69,26 @@ def relative_error(x: Tensor, converged: Tensor) -> float:
 
 
 class Judge:
-    """A Frechet distance to real images in a space that RiT was not trained in: ResNet-18 at the pictures' size."""
+    """A Frechet distance to real images in a space that no loss used: ResNet-18 at the pictures' size."""
 
     def __init__(self, reference: Path, size: int, through: Sampler | None = None) -> None:
-        """With `through`, the real images are encoded and decoded first, so that the decoder's blur cancels."""
-        self.device, images = runtime.setup(), Images(reference)
-        self.net = pretrained("resnet18.a1_in1k", "47 MB", None).to(self.device)
+        """With `through`, the real images are encoded and decoded first, so the decoder's blur cancels."""
+        self.device = devices.setup()
+        images = Images(reference)
+        self.net = pretrained.frozen("resnet18.a1_in1k").to(self.device)
         pixels = images.read(spread(len(images), 10_000), size)[1]
         if through:
             encoder = Encoder(through.spec.encoder, size).to(self.device)
-            pixels = torch.cat([through.decoder.pixels(encoder(part)) for part in pixels.split(through.batch)])
+            pixels = torch.cat(
+                [through.decoder.pixels(encoder(part)) for part in pixels.split(through.batch)]
+            )
         self.real = self.moments(pixels)
 
     def moments(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
         sums = Moments(self.net.num_features)
-        mean, std = torch.tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])
         for part in pixels.split(100):
-            sums.add(self.net(((part / 255 - mean) / std).permute(0, 3, 1, 2).to(self.device)))
+            image = part.to(self.device).permute(0, 3, 1, 2) / 255
+            sums.add(self.net(pretrained.normalize(image, self.net)))
         return sums.result()
 
     def __call__(self, pixels: Tensor) -> float:
@@ -104,9 +112,12 @@ def report(path: Path, rows: Sequence[dict[str, Any]]) -> None:
 
 def synthetic(size: str, grid: int) -> tuple[RiT, Spec]:
     """An ImageNet model with random weights, for timing. None is zero, as a fresh model's gates would be."""
-    runtime.require(size in SIZES, f"unknown model '{size}'. Choose from {', '.join(SIZES)}")
+    errors.require(size in SIZES, f"unknown model '{size}'. Choose from {', '.join(SIZES)}")
     shape = Shape(384, grid, 1000, **SIZES[size])
     with torch.device("meta"):
         layout = RiT(shape).state_dict()
-    weights = {key: torch.empty(value.shape).uniform_(-0.02, 0.02).add_("norm" in key) for key, value in layout.items()}
+    weights = {
+        key: torch.empty(value.shape).uniform_(-0.02, 0.02).add_("norm" in key)
+        for key, value in layout.items()
+    }
     return RiT.from_weights(shape, weights), Spec(shape, [], "dinov2-s", 16 * grid, flow.shift_for(256, 384))

@@ -32,10 +32,10 @@ from common import (
 )
 
 import geork2
-import runtime
 import sample
-from checkpoint import Spec
 from model import RiT
+from support import cli, devices, errors
+from support.checkpoint import Spec
 
 
 @dataclass
@@ -51,12 +51,12 @@ class Config:
     out: Path = Path("out/geork2")
 
 
-def variant(steps: int | None = None, schedule: str = "time_shift", **options: float) -> sample.Config:
-    return sample.Config(solver="geork2", steps=steps, schedule=schedule, geork2=options)
+def variant(steps: int | None = None, schedule: str = "time_shift", **options: float) -> sample.Settings:
+    return sample.Settings(solver="geork2", steps=steps, schedule=schedule, geork2=options)
 
 
 VARIANTS = {
-    "Heun, 25 steps": sample.Config(),
+    "Heun, 25 steps": sample.Settings(),
     "feature reuse": replace(variant(), geork2=REUSE),
     "linear forecast": replace(variant(), geork2=LINEAR),
     "+ damping": variant(project=0, correction=0, rollback=0),
@@ -73,21 +73,26 @@ VARIANTS = {
     "warm-up 4, 8 steps": variant(8, warmup=4),
     "N = 2, 21 steps": variant(21, interval=2),
     "power2 grid, 8 steps": variant(8, "power2"),
-    "Heun, 25 steps, edm grid": sample.Config(schedule="edm"),
+    "Heun, 25 steps, edm grid": sample.Settings(schedule="edm"),
 }
 
 
 def ablation(sampler: Sampler, config: Config) -> list[dict[str, Any]]:
-    judge, rows = Judge(config.reference, sampler.spec.size), {name: {"variant": name} for name in VARIANTS}
+    judge = Judge(config.reference, sampler.spec.size)
+    rows = {name: {"variant": name} for name in VARIANTS}
     for label, guidance in (("unguided", 1.0), ("guided", None)):
         seeds = range(config.seeds)
-        converged = [sampler.draw(replace(CONVERGED, guidance=guidance), config.num, seed)[0] for seed in seeds]
+        converged = [
+            sampler.draw(replace(CONVERGED, guidance=guidance), config.num, seed)[0] for seed in seeds
+        ]
         for name, settings in VARIANTS.items():
             drawn = [sampler.draw(replace(settings, guidance=guidance), config.num, seed) for seed in seeds]
             errors = [relative_error(x, exact) for (x, _, _), exact in zip(drawn, converged, strict=True)]
             rows[name][f"error, {label} (passes)"] = f"{mean_std(errors)} ({drawn[0][1]})"
             if guidance is None:  # over all seeds' pictures together
-                rows[name]["Fréchet, guided"] = f"{judge(sampler.pixels(torch.cat([x for x, _, _ in drawn]))):.1f}"
+                rows[name]["Fréchet, guided"] = (
+                    f"{judge(sampler.pixels(torch.cat([x for x, _, _ in drawn]))):.1f}"
+                )
     floor = {"variant": "converged", "Fréchet, guided": f"{judge(sampler.pixels(torch.cat(converged))):.1f}"}
     return [*rows.values(), floor]
 
@@ -95,7 +100,8 @@ def ablation(sampler: Sampler, config: Config) -> list[dict[str, Any]]:
 def geometry(sampler: Sampler, config: Config) -> list[dict[str, Any]]:
     """The appendix does not define its measures, so each name here says what is computed."""
     seen: dict[str, list[Tensor]] = defaultdict(list)
-    layers, observe = sorted(geork2.metric_layers(sampler.spec.shape.depth)), geork2.History.observe
+    layers = sorted(geork2.metric_layers(sampler.spec.shape.depth))
+    observe = geork2.History.observe
 
     def traced(self: geork2.History, t: float, h: Tensor, activations: Sequence[Tensor]) -> None:
         before = dict(vars(self))
@@ -111,7 +117,9 @@ def geometry(sampler: Sampler, config: Config) -> list[dict[str, Any]]:
             inside = self.direction.square().sum(dim=(1, 2)) / self.slope.square().sum(dim=(1, 2))
             seen["share of the features' change inside the subspace"].append(inside)
             turn = torch.cosine_similarity(self.direction.flatten(1), before["direction"].flatten(1))
-            seen["curvature: turn between successive projected changes, radians"].append(turn.clamp(-1, 1).acos())
+            seen["curvature: turn between successive projected changes, radians"].append(
+                turn.clamp(-1, 1).acos()
+            )
             seen["rollback rate"].append(self.spiked.float())
             if self.basis is not before["basis"]:
                 cosines = torch.linalg.svdvals((self.basis.mT @ before["basis"]).cpu()).clamp(max=1)
@@ -119,7 +127,9 @@ def geometry(sampler: Sampler, config: Config) -> list[dict[str, Any]]:
 
     with patch.object(geork2.History, "observe", traced):
         sampler.draw(variant(), config.num)
-    return [{"measure": name, "mean": f"{torch.cat(values).mean():.3f}"} for name, values in sorted(seen.items())]
+    return [
+        {"measure": name, "mean": f"{torch.cat(values).mean():.3f}"} for name, values in sorted(seen.items())
+    ]
 
 
 def cost(model: RiT, spec: Spec, batch: int) -> list[dict[str, Any]]:
@@ -131,14 +141,16 @@ def cost(model: RiT, spec: Spec, batch: int) -> list[dict[str, Any]]:
         def wrapper(*args: Any) -> Any:
             if name == "observe":
                 histories.add(args[0])
-            start, result = clock(), function(*args)
+            start = clock()
+            result = function(*args)
             spent[name] += clock() - start
             return result
 
         return wrapper
 
     device = model.labels.device
-    z, y = sample.initial_noise(range(batch), spec.shape, 0).to(device), torch.zeros(batch, device=device).long()
+    z = sample.initial_noise(range(batch), spec.shape, 0).to(device)
+    y = torch.zeros(batch, device=device).long()
     sample.generate(model, spec, z, y, variant(1))  # warm-up
     parts = (
         (geork2, "covariance"),
@@ -155,25 +167,31 @@ def cost(model: RiT, spec: Spec, batch: int) -> list[dict[str, Any]]:
         f"the blocks, {passes} real passes": blocks,
         "covariance": spent["covariance"],
         "subspace iteration": spent["top_eigenpairs"],
-        "average, projection, corrector, rollback": spent["observe"] - spent["covariance"] - spent["top_eigenpairs"],
+        "average, projection, corrector, rollback": spent["observe"]
+        - spent["covariance"]
+        - spent["top_eigenpairs"],
         "forecasts, and every stage's embedding and head": spent["all"] - spent["run_blocks"],
         "all that is not the blocks": spent["all"] - blocks,
     }
-    kept = sum(value.nbytes for history in histories for value in vars(history).values() if torch.is_tensor(value))
+    kept = sum(
+        value.nbytes for history in histories for value in vars(history).values() if torch.is_tensor(value)
+    )
     rows = [
-        {"part": name, "cost": f"{s:.3f} s", "of the blocks' time": f"{s / blocks:.1%}"} for name, s in times.items()
+        {"part": name, "cost": f"{s:.3f} s", "of the blocks' time": f"{s / blocks:.1%}"}
+        for name, s in times.items()
     ]
     return [*rows, {"part": "state for each picture, both branches", "cost": f"{kept / batch / 1e6:.1f} MB"}]
 
 
 def main(config: Config) -> dict[str, Any]:
-    runtime.require_at_least(2, config, "num")
-    runtime.require_at_least(1, config, "seeds")
+    errors.require_at_least(2, config, "num")
+    errors.require_at_least(1, config, "seeds")
     if config.cost_of:
-        device = runtime.setup()
+        device = devices.setup()
         model, spec = synthetic(config.cost_of, 16)
         report(
-            config.out / f"cost-{config.cost_of}.md", cost(model.to(device), spec, 32 if device.type == "cuda" else 1)
+            config.out / f"cost-{config.cost_of}.md",
+            cost(model.to(device), spec, 32 if device.type == "cuda" else 1),
         )
     else:
         sampler = Sampler(config.ckpt)
@@ -184,4 +202,4 @@ def main(config: Config) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    runtime.run(main, Config, smaller="--num")
+    cli.run(main, Config, smaller="--num")

@@ -13,18 +13,18 @@ from typing import Any
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import CONVERGED, FASHION_TEST, LINEAR, REUSE, Judge, Sampler, relative_error, report
 
-import runtime
 import sample
-from figures import plot
+from support import cli, errors
+from support.figures import plot
 
 RIVALS = {  # the solver, and its steps for a budget of velocity evaluations
-    "heun": (sample.Config(solver="heun"), lambda budget: (budget + 1) // 2),
-    "euler": (sample.Config(solver="euler"), lambda budget: budget),
-    "midpoint": (sample.Config(solver="midpoint"), lambda budget: budget // 2),
-    "adams": (sample.Config(solver="adams"), lambda budget: budget),
-    "feature reuse": (sample.Config(solver="geork2", geork2=REUSE), lambda budget: budget - 1),
-    "linear forecast": (sample.Config(solver="geork2", geork2=LINEAR), lambda budget: budget - 1),
-    "geork2": (sample.Config(solver="geork2"), lambda budget: budget - 1),
+    "heun": (sample.Settings(solver="heun"), lambda budget: (budget + 1) // 2),
+    "euler": (sample.Settings(solver="euler"), lambda budget: budget),
+    "midpoint": (sample.Settings(solver="midpoint"), lambda budget: budget // 2),
+    "adams": (sample.Settings(solver="adams"), lambda budget: budget),
+    "feature reuse": (sample.Settings(solver="geork2", geork2=REUSE), lambda budget: budget - 1),
+    "linear forecast": (sample.Settings(solver="geork2", geork2=LINEAR), lambda budget: budget - 1),
+    "geork2": (sample.Settings(solver="geork2"), lambda budget: budget - 1),
 }
 
 
@@ -43,7 +43,12 @@ class Config:
 
 def draw(rows: list[dict[str, Any]], converged: float, config: Config) -> None:
     panels = ("passes", "error"), ("ms", "error"), ("passes", "frechet"), ("ms", "frechet")
-    names = {"passes": "real passes", "ms": "ms a picture", "error": "relative error", "frechet": "Fréchet distance"}
+    names = {
+        "passes": "real passes",
+        "ms": "ms a picture",
+        "error": "relative error",
+        "frechet": "Fréchet distance",
+    }
     with plot(config.out / "solvers.png", len(config.schedules), 4, panel=(2.9, 2.1)) as axes:
         for schedule, strip in zip(config.schedules, axes.reshape(-1, 4), strict=True):
             for axis, top, (x, y) in zip(strip, axes, panels, strict=False):
@@ -61,15 +66,16 @@ def draw(rows: list[dict[str, Any]], converged: float, config: Config) -> None:
 
 
 def main(config: Config) -> dict[str, Any]:
-    runtime.require_at_least(2, config, "num")
-    runtime.require(min(config.budgets, default=0) >= 2, "--budgets must each be at least 2")
+    errors.require_at_least(2, config, "num")
+    errors.require(min(config.budgets, default=0) >= 2, "--budgets must each be at least 2")
     for schedule in config.schedules:
-        sample.check(sample.Config(schedule=schedule, guidance=config.guidance))
-    sampler, rows = Sampler(config.ckpt), list[dict[str, Any]]()
+        sample.Settings(schedule=schedule, guidance=config.guidance).check()
+    sampler = Sampler(config.ckpt)
+    rows = list[dict[str, Any]]()
     judge = Judge(config.reference, sampler.spec.size)
     converged = sampler.draw(replace(CONVERGED, guidance=config.guidance), config.num)[0]
     for schedule in config.schedules:
-        runtime.say(schedule)
+        cli.say(schedule)
         for name, (base, steps_for) in RIVALS.items():
             for steps in [*map(steps_for, config.budgets), *([25] if name == "heun" else [])]:
                 settings = replace(base, steps=steps, schedule=schedule, guidance=config.guidance)
@@ -81,7 +87,8 @@ def main(config: Config) -> dict[str, Any]:
                     "passes": passes,
                     "ms": round(1e3 * seconds, 1),
                 }
-                error, distance = relative_error(x, converged), judge(sampler.pixels(x))
+                error = relative_error(x, converged)
+                distance = judge(sampler.pixels(x))
                 rows.append(cost | {"error": round(error, 4), "frechet": round(distance, 2)})
     floor = judge(sampler.pixels(converged))
     report(config.out / "solvers.md", rows)
@@ -90,4 +97,4 @@ def main(config: Config) -> dict[str, Any]:
 
 
 if __name__ == "__main__":
-    runtime.run(main, Config, smaller="--num")
+    cli.run(main, Config, smaller="--num")

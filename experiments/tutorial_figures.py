@@ -15,10 +15,10 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import Sampler
 
 import flow
-import runtime
 import sample
-from figures import plot, save_sheet
-from images import spread
+from support import cli
+from support.figures import plot, save_sheet
+from support.images import spread
 
 
 @dataclass
@@ -29,7 +29,9 @@ class Config:
 
 @torch.no_grad()
 def main(config: Config) -> dict[str, Any]:
-    sampler, shift, u = Sampler(config.ckpt), flow.shift_for(256, 384), (torch.arange(100_000) + 0.5) / 100_000
+    sampler = Sampler(config.ckpt)
+    shift = flow.shift_for(256, 384)
+    u = (torch.arange(100_000) + 0.5) / 100_000
     with plot(config.out / "times.png", 1, 2) as (density, snr):
         for schedule in ("shifted", "logit_normal"):
             t = flow.training_times(u, shift, schedule)
@@ -50,9 +52,11 @@ def main(config: Config) -> dict[str, Any]:
             axis.plot(sample.time_grid(name, 10, shift), [name] * 11, "o-", ms=4, lw=0.5)
         axis.set_xlabel("t, for 10 steps")
 
-    spec, states, estimates = sampler.spec, [], []
+    spec = sampler.spec
+    states = []
+    estimates = []
     y = torch.from_numpy(spread(len(spec.classes), 3)).to(sampler.device)
-    velocity = sample.guided(sampler.model, y, spec, sample.with_defaults(sample.Config(), spec))
+    velocity = sample.guided(sampler.model, y, spec, *sample.Settings().scales(spec.guidance))
 
     def recorded(z: Tensor, t: float) -> Tensor:
         v = velocity(z, t)
@@ -62,10 +66,15 @@ def main(config: Config) -> dict[str, Any]:
 
     noise = sample.initial_noise(range(len(y)), spec.shape, 0).to(sampler.device)
     final = sampler.pixels(sample.euler(recorded, noise, sample.time_grid("uniform", 10, 1)))
-    strips = {"state z": torch.stack([*states, final], dim=1), "estimate of x": torch.stack([*estimates, final], dim=1)}
-    save_sheet(config.out / "trajectory.png", [(name, strips[name][i]) for i in range(len(y)) for name in strips])
+    strips = {
+        "state z": torch.stack([*states, final], dim=1),
+        "estimate of x": torch.stack([*estimates, final], dim=1),
+    }
+    save_sheet(
+        config.out / "trajectory.png", [(name, strips[name][i]) for i in range(len(y)) for name in strips]
+    )
     return {"out": config.out}
 
 
 if __name__ == "__main__":
-    runtime.run(main, Config)
+    cli.run(main, Config)

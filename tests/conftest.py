@@ -9,6 +9,14 @@ import encode
 import train
 
 os.environ["NANORIT_DEVICE"] = "cpu"  # exact comparisons need it; test_gpu.py covers the accelerator
+os.environ["OMP_NUM_THREADS"] = "1"  # two tests run at a time
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "pipeline" in item.fixturenames:  # it downloads DINOv2
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -35,5 +43,17 @@ def pipeline(tmp_path_factory):
     make_photos(root / "photos", {"cats": 12, "dogs": 10, "$x^$": 2})
     call(encode, "--images", root / "photos", "--out", root / "cache", "--size", 32)
     call(decode, "--cache", root / "cache", "--steps", 4, "--width", 32)
-    call(train, "--cache", root / "cache", "--out", root / "run", "--model", "nano", "--batch", 8, "--steps", 10)
+    call(
+        train,
+        "--cache",
+        root / "cache",
+        "--out",
+        root / "run",
+        "--model",
+        "nano",
+        "--batch",
+        8,
+        "--steps",
+        10,
+    )
     return root

@@ -1,16 +1,20 @@
 import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+import timm
 import torch
 import tyro
 from PIL import Image
+from safetensors.torch import save_file
 
-from data import CacheWriter
 from model import RiT, Shape
+from support.cache import CacheWriter
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests/golden"
@@ -19,6 +23,22 @@ TINY_STATS = GOLDEN / "normalization_stats_tiny.pt"
 TINY_DECODER = GOLDEN / "rae_decoder_tiny.pt"
 OFFICIAL = ["--ckpt", TINY, "--stats", TINY_STATS, "--decoder", TINY_DECODER]
 TINY_ENCODER = "an encoder of width 24"
+SIGNAL_AT = """
+import os, runpy, sys
+number, event, name, count = sys.argv[1:5]
+del sys.argv[:5]
+seen = []
+
+def watch(happening, arguments):
+    if happening == event and str(arguments[0]).endswith(name):
+        seen.append(name)
+        if len(seen) == int(count):
+            os.kill(os.getpid(), int(number))
+
+sys.addaudithook(watch)
+sys.path.insert(0, os.path.dirname(sys.argv[0]))
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def call(script, *flags):
@@ -39,6 +59,26 @@ def launch(script, *flags, processes=1, env=None, check=True, **options):
         return done
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def interrupt(script, *flags, at, number=signal.SIGKILL):
+    """The script signals itself, so nothing races. at: (audit event, file name, which time)."""
+    line = [sys.executable, "-c", SIGNAL_AT, *map(str, (int(number), *at, ROOT / script, *flags))]
+    return subprocess.run(line, capture_output=True, timeout=300).returncode
+
+
+def copy_checkout(folder):
+    shutil.copytree(ROOT / "support", folder / "support")
+    for path in ROOT.glob("*.py"):
+        shutil.copy(path, folder)
+
+
+def random_vit(name):
+    """A timm model with random weights, and a file of them as the hub would have it."""
+    torch.manual_seed(0)
+    model = timm.create_model(name).eval()
+    save_file(model.state_dict(), "model.safetensors")
+    return model, Path("model.safetensors")
 
 
 def contents(folder):

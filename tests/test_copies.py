@@ -6,10 +6,9 @@ import torch
 from helpers import call, make_photos, picture, write_cache
 from PIL import Image
 
-import copies
-import decoders
 import encode
-from data import Cache
+from support import copies, decoders
+from support.cache import Cache
 
 
 def test_the_nearest_image_is_the_one_a_full_search_finds(monkeypatch):
@@ -30,7 +29,14 @@ def test_a_mirrored_copy_is_shown_beside_its_photo_even_after_a_skipped_file(pip
     picture(7, 32, 32).save(photos / "a/003.png")
     call(encode, "--images", photos, "--size", 32)
     cache, decoder = Cache(Path("cache")), decoders.load(pipeline / "cache" / decoders.FILE)[0]
-    arguments = cache, cache.read(np.array([2]), True), np.arange(5), np.array([], int), decoder, Path("copies.png")
+    arguments = (
+        cache,
+        cache.read(np.array([2]), True),
+        np.arange(5),
+        np.array([], int),
+        decoder,
+        Path("copies.png"),
+    )
     result = copies.check(*arguments)
     assert result["sample_nearness"] == pytest.approx(1) and result["held_out_nearness"] < 0.9
     shown = np.array(Image.open("copies.png"))[34:66, -34:-2]

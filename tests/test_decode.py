@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import GOLDEN, ROOT, call, make_photos
-from safetensors.torch import load_file
+from helpers import ROOT, call, make_photos
 
 import decode
-import decoders
 import encode
-from data import Cache
-from decoders import ConvDecoder, ConvShape
-from images import Images
-from runtime import UserError
+import support.pairs
+from support import decoders
+from support.cache import Cache
+from support.decoders import ConvDecoder, DecoderShape
+from support.errors import UserError
+from support.pairs import Pairs
 
 
 @pytest.fixture
@@ -24,6 +24,7 @@ def bare(pipeline):
     return Cache(Path("cache"))
 
 
+@pytest.mark.slow
 def test_the_fitted_decoder_beats_the_mean_image_even_after_the_images_move():
     pixels = np.load(ROOT / "assets/fashion-test.npz")["images"][:200]
     np.savez("a.npz", pixels)
@@ -43,7 +44,7 @@ def test_the_fitted_decoder_beats_the_mean_image_even_after_the_images_move():
 
 def test_an_interrupted_fit_resumes_bit_identical(bare, monkeypatch):
     monkeypatch.setattr(decode, "SAVE_EVERY", 2)  # so it resumes in the second of three lots
-    monkeypatch.setattr(decode, "POOL_BYTES", 8 * 3 * 32**2)
+    monkeypatch.setattr(support.pairs, "POOL_BYTES", 8 * 3 * 32**2)
     flags, path = ("--steps", 5, "--width", 32, "--batch", 4), Path("cache", decoders.FILE)
     call(decode, *flags)
     whole = path.read_bytes()
@@ -67,9 +68,12 @@ def test_an_interrupted_fit_resumes_bit_identical(bare, monkeypatch):
 
 
 def test_lots_are_bounded_and_pair_every_training_image_with_its_own_features(bare, pipeline, monkeypatch):
-    monkeypatch.setattr(decode, "POOL_BYTES", 8 * 3 * 32**2)
-    pairs, seen = decode.Pairs(bare, Images(pipeline / "photos"), batch=8), set()
-    encoder, stored = encode.Encoder("dinov2-s", 32), bare.read(np.arange(24).repeat(2), np.arange(48) % 2 == 1)
+    monkeypatch.setattr(support.pairs, "POOL_BYTES", 8 * 3 * 32**2)
+    pairs, seen = Pairs(bare, pipeline / "photos", batch=8), set()
+    encoder, stored = (
+        encode.Encoder("dinov2-s", 32),
+        bare.read(np.arange(24).repeat(2), np.arange(48) % 2 == 1),
+    )
     for step in range(36):
         features, target = pairs.draw(step)
         assert len(pairs.pixels) <= 8
@@ -80,6 +84,7 @@ def test_lots_are_bounded_and_pair_every_training_image_with_its_own_features(ba
     assert seen == set(range(24)) - set(pairs.held_rows) and len(pairs.held_rows) == 1
 
 
+@pytest.mark.slow
 def test_a_large_picture_is_fitted_on_windows_that_line_up(monkeypatch):
     monkeypatch.setattr(decode, "WINDOW", 1)
     monkeypatch.setattr(decode, "FEATURE_NOISE", 0)
@@ -88,7 +93,9 @@ def test_a_large_picture_is_fitted_on_windows_that_line_up(monkeypatch):
     numbers = torch.arange(9.0).view(1, 1, 3, 3)  # each token and its pixels carry the same number
     target = numbers.repeat_interleave(16, 2).repeat_interleave(16, 3).expand(1, 3, -1, -1)
     monkeypatch.setattr(fit.decoder, "layout", lambda features: numbers.expand(1, 32, -1, -1))
-    fit.decoder.convolutions.register_forward_pre_hook(lambda _, inputs: windows.append(inputs[0].unique().item()))
+    fit.decoder.convolutions.register_forward_pre_hook(
+        lambda _, inputs: windows.append(inputs[0].unique().item())
+    )
     fit.critic.register_forward_pre_hook(lambda _, inputs: windows.append(inputs[1].unique().item()))
     monkeypatch.setattr(fit.optimizers["decoder"], "update", lambda share: None)
     for step in range(8):
@@ -97,7 +104,7 @@ def test_a_large_picture_is_fitted_on_windows_that_line_up(monkeypatch):
 
 
 def test_a_bfloat16_fit_starts_as_a_float32_one_does(bare, pipeline, bf16_cpu):
-    batch = decode.Pairs(bare, Images(pipeline / "photos"), batch=2).draw(0)
+    batch = Pairs(bare, pipeline / "photos", batch=2).draw(0)
     exact, rough = (
         decode.Fit(bare, 32, 1, torch.device("cpu")).update(*batch, 0, 9999, bf16) for bf16 in (False, True)
     )
@@ -106,7 +113,7 @@ def test_a_bfloat16_fit_starts_as_a_float32_one_does(bare, pipeline, bf16_cpu):
 
 def test_a_flat_layout_paints_no_grid():
     torch.manual_seed(0)
-    decoder = ConvDecoder(ConvShape(24, 10, 32, 1)).eval()
+    decoder = ConvDecoder(DecoderShape(24, 10, 32, 1)).eval()
     for name, buffer in decoder.named_buffers():
         if name.endswith("noise"):
             buffer.zero_()
@@ -117,9 +124,3 @@ def test_a_flat_layout_paints_no_grid():
 def test_a_picture_does_not_depend_on_its_batch(pipeline):
     decoder, features = decoders.load(pipeline / "cache" / decoders.FILE)[0], torch.randn(3, 5, 384)
     torch.testing.assert_close(decoder(features)[2:], decoder(features[2:]), atol=1e-4, rtol=0)
-
-
-def test_a_stored_vit_decoder_draws_what_its_release_drew():
-    expected = load_file(GOLDEN / "stored_decoder_expected.safetensors")
-    decoder = decoders.load(GOLDEN / "stored_decoder.safetensors")[0]
-    torch.testing.assert_close(decoder(expected["features"]), expected["image"], atol=1e-5, rtol=0)

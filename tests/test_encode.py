@@ -2,22 +2,22 @@
 
 import shutil
 import signal
-import subprocess
-import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import timm
 import torch
-from helpers import call, command, contents, launch, make_photos, picture, write_cache
+from helpers import call, contents, interrupt, launch, make_photos, picture, random_vit, write_cache
 
 import encode
-from data import Cache
-from images import Images
-from runtime import UserError
+from support.cache import Cache
+from support.errors import UserError
+from support.images import Images
 
 
+@pytest.mark.slow
 def test_rows_hold_each_image_and_its_mirror_with_labels_aligned(tmp_path):
     root = make_photos(tmp_path / "photos", {"a": 2, "broken": 1, "c": 3})
     for name in ("broken/000.png", "c/000.png"):
@@ -46,14 +46,12 @@ def test_statistics_are_exact_and_finite(tmp_path, count):
     assert cache.stats.standardize(cache.read(order)).isfinite().all()
 
 
+@pytest.mark.slow
 def test_killed_and_parallel_encoding_give_the_same_cache(tmp_path):
     flags = "--images", make_photos(tmp_path / "photos", {"a": 200, "b": 100}), "--size", 16, "--out"
     launch("encode.py", *flags, "whole")
-    job = subprocess.Popen(command("encode.py", *flags, "killed"), stderr=subprocess.DEVNULL)
-    while not Path("killed/features-001.bin").exists() and job.poll() is None:
-        time.sleep(0.005)
-    job.kill()
-    assert job.wait() == -signal.SIGKILL
+    status = interrupt("encode.py", *flags, "killed", at=("os.rename", "features-002.bin", 1))
+    assert status == -signal.SIGKILL
     with pytest.raises(UserError, match="half-written"):
         Cache(Path("killed"))
     first = Path("killed/features-000.bin").stat().st_mtime_ns
@@ -76,6 +74,7 @@ def test_a_cache_that_would_not_fit_is_refused_at_once(pipeline, monkeypatch):
     assert call(encode, "--images", pipeline / "photos", "--size", 32, "--no-flip")["images"] == 24
 
 
+@pytest.mark.slow
 def test_a_cache_is_never_overwritten(tmp_path):
     root = make_photos(tmp_path / "photos", {"a": 2})
     call(encode, "--images", root, "--size", 16)
@@ -92,4 +91,34 @@ def test_a_cache_is_never_overwritten(tmp_path):
 
 def test_a_sheet_is_drawn_when_a_decoder_exists(pipeline):
     decoder = pipeline / "cache/decoder.safetensors"
-    assert call(encode, "--images", pipeline / "photos", "--size", 32, "--decoder", decoder)["sheet"].is_file()
+    assert call(encode, "--images", pipeline / "photos", "--size", 32, "--decoder", decoder)[
+        "sheet"
+    ].is_file()
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "vit_tiny_patch16_224.augreg_in21k_ft_in1k",
+        "vit_xsmall_patch16_clip_224.tinyclip_yfcc15m",
+        "vit_small_patch16_dinov3.lvd1689m",
+    ],
+)
+def test_another_vit_is_one_row_and_sees_what_timm_would_show_it(name, monkeypatch):
+    monkeypatch.setitem(encode.ENCODERS, "other", name)
+    model, weights = random_vit(name)
+    size = model.pretrained_cfg["input_size"][1]
+    image = picture(0, size, size)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model) | {"crop_pct": 1})
+    tokens = model.forward_features(transform(image)[None])  # a fresh final norm has no affine part either
+    features = encode.Encoder("other", size, weights)(torch.tensor(np.array(image))[None])
+    expected = torch.cat([tokens[:, :1], tokens[:, -((size // 16) ** 2) :]], dim=1)
+    torch.testing.assert_close(features, expected, atol=0.01, rtol=0.02)
+    assert encode.Encoder("other", 48, weights)(torch.zeros(1, 48, 48, 3).byte()).shape[1] == 10
+
+
+@pytest.mark.parametrize("name", ["vit_base_patch16_siglip_224.v2_webli", "resnet18.a1_in1k"])
+def test_a_model_without_a_class_token_is_refused(name, monkeypatch):
+    monkeypatch.setitem(encode.ENCODERS, "other", name)
+    with pytest.raises(UserError, match="no class token"):
+        encode.Encoder("other", 32)

@@ -13,17 +13,14 @@ import pytest
 import torch
 from helpers import OFFICIAL, TINY, TINY_DECODER, TINY_STATS, contents, launch
 
-import checkpoint
 import decode
-import download
 import encode
 import fid
 import geometry
-import released
-import runtime
 import sample
 import train
-from runtime import UserError
+from support import checkpoint, cli, download, pretrained, released
+from support.errors import UserError
 
 BAD = [
     (encode, "--images nowhere", "nowhere does not exist"),
@@ -61,10 +58,10 @@ BAD = [
 ]
 
 
-def fail(monkeypatch, main, config, flags, **options):
+def fail(monkeypatch, main, config, flags):
     monkeypatch.setattr(sys, "argv", ["script", *flags])
     with pytest.raises(SystemExit) as stop:
-        runtime.run(main, config, **options)
+        cli.run(main, config)
     return stop.value.code
 
 
@@ -77,8 +74,8 @@ def test_bad_input_gives_one_short_line_and_writes_nothing(pipeline, monkeypatch
 
 
 def test_running_out_of_memory_names_the_flag(monkeypatch):
-    message = fail(monkeypatch, lambda _: torch.empty(2**60, dtype=torch.uint8), train.Config, [], smaller="--less")
-    assert message == "error: out of memory. Lower --less"
+    message = fail(monkeypatch, lambda _: torch.empty(2**60, dtype=torch.uint8), train.Config, [])
+    assert message.startswith("error: out of memory. Lower --micro-batch")
 
 
 def test_a_newer_format_and_a_cut_file_are_refused(pipeline):
@@ -102,7 +99,7 @@ def test_pickled_objects_are_refused_and_never_run():
         lambda: released.read_rit(path, "ema"),
         lambda: released.read_stats(path),
         lambda: released.read_decoder(path, "dinov2-s", 256),
-        lambda: fid.inception(path, torch.device("cpu")),
+        lambda: pretrained.inception(path, torch.device("cpu")),
     )
     for read in readers:
         with pytest.raises(UserError, match="pickled objects"):
@@ -130,7 +127,9 @@ def test_offline_runs_with_files_and_explains_without(tmp_path, pipeline):
     empty = offline | {"HF_HUB_CACHE": str(tmp_path / "hub")}
     done = launch("sample.py", env=empty, check=False)
     assert done.returncode == 1 and "Traceback" not in done.stderr and not Path("out").exists()
-    assert all(words in done.stderr for words in ("using rit-xl", "checkpoint-last.pth", "13.5 GB", "demo.py"))
+    assert all(
+        words in done.stderr for words in ("using rit-xl", "checkpoint-last.pth", "13.5 GB", "demo.py")
+    )
     assert launch("sample.py", *OFFICIAL, "--steps", 1, "--num", 1, env=empty)["passes"] == 1
     assert launch("encode.py", "--images", pipeline / "photos", "--size", 16, env=offline)["images"] == 24
 
@@ -162,6 +161,8 @@ def test_rit_xl_by_name_fetches_and_checks_its_files(server, monkeypatch, capsys
 
 def test_git_blob_checksums():
     Path("hello").write_bytes(b"hello\n")
-    download.verify(Path("hello"), "git:ce013625030ba8dba906f756967f9e9ca394464a", "hello")  # from git hash-object
+    download.verify(
+        Path("hello"), "git:ce013625030ba8dba906f756967f9e9ca394464a", "hello"
+    )  # from git hash-object
     with pytest.raises(UserError):
         download.verify(Path("hello"), "git:ce02", "hello")

@@ -20,9 +20,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import demo
 import train
-from checkpoint import STATE
-from images import Images
-from runtime import UserError
+from support.checkpoint import STATE
+from support.errors import UserError
+from support.images import Images
 
 
 def table(path):
@@ -30,11 +30,14 @@ def table(path):
     return [dict(zip(rows[0], row, strict=False)) for row in rows[2:]]
 
 
+@pytest.mark.slow
 def test_the_demo_prints_commands_that_work_and_can_run_twice(capsys):
     real = np.load(demo.IMAGES)
     np.savez("few.npz", images=real["images"][:40], labels=real["labels"][:40], classes=real["classes"])
     first = call(demo, "--images", "few.npz", "--steps", 3)
-    printed = [shlex.split(line)[2:] for line in capsys.readouterr().err.splitlines() if line.startswith("$ ")]
+    printed = [
+        shlex.split(line)[2:] for line in capsys.readouterr().err.splitlines() if line.startswith("$ ")
+    ]
     assert [command[0] for command in printed] == ["encode.py", "decode.py", "train.py", "sample.py"]
     assert call(train, *printed[2][1:], "--out", "again")["loss"] == first["loss"]
     second = call(demo, "--images", "few.npz", "--steps", 3)
@@ -61,7 +64,9 @@ def test_solver_study(pipeline):
 
 
 def test_geork2_study(pipeline):
-    call(geork2_study, "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2, "--seeds", 1)
+    call(
+        geork2_study, "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2, "--seeds", 1
+    )
     assert table("out/geork2/ablation.md")[0]["error, unguided (passes)"].endswith("(49)")
     assert all(np.isfinite(float(row["mean"])) for row in table("out/geork2/geometry.md"))
     call(geork2_study, "--cost-of", "nano")
@@ -69,7 +74,18 @@ def test_geork2_study(pipeline):
 
 
 def test_ablations_resume(pipeline, monkeypatch):
-    flags = "--cache", pipeline / "cache", "--reference", pipeline / "photos", "--seeds", 1, "--num", 4, "--steps", 2
+    flags = (
+        "--cache",
+        pipeline / "cache",
+        "--reference",
+        pipeline / "photos",
+        "--seeds",
+        1,
+        "--num",
+        4,
+        "--steps",
+        2,
+    )
     first = call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 2")
     assert len(first) == 8 and first["v-prediction"] != first["default"]
     with monkeypatch.context() as patch:
@@ -123,6 +139,7 @@ def test_the_benchmark_counts_operations_as_torch_does():
     assert bench.forward_flops(model.shape) == pytest.approx(counter.get_total_flops(), rel=0.01)
 
 
+@pytest.mark.slow
 def test_the_benchmark_runs(monkeypatch):
     tiny = "--train-model", "nano", "--sample-model", "nano", "--grid", 2, "--repeats", 1
     rows = launch("experiments/bench.py", *tiny, "--only", "picture, Heun")["rows"]

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy
 import torch
 from helpers import call, launch, picture
 from scipy.spatial.distance import cdist
@@ -10,11 +11,11 @@ from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics
 from torch_fidelity.metric_isc import isc_features_to_metric
 
 import fid
-import metrics
 import sample
-from images import Images
-from metrics import Moments, frechet, inception_score, precision_recall
-from runtime import UserError
+from fid import Moments, frechet, inception_score, precision_recall
+from support import download
+from support.errors import UserError
+from support.images import Images
 
 DINO = "--features", "dinov2-s"
 
@@ -49,18 +50,23 @@ def test_frechet_matches_torch_fidelity():
 
 
 def test_fewer_samples_than_dimensions_score_zero_against_themselves():
-    for features in (normal(10, 300), (normal(2, 512) - 1).relu()):  # the second is mostly dead, as after a ReLU
+    for features in (
+        normal(10, 300),
+        (normal(2, 512) - 1).relu(),
+    ):  # the second is mostly dead, as after a ReLU
         assert frechet(*moments(features), *moments(features)) < 1e-6
 
 
-def test_inception_score_matches_torch_fidelity_on_samples_ordered_by_class():
+def test_the_inception_score_counts_the_classes_of_samples_ordered_by_class():
     logits = 20 * torch.eye(10).repeat_interleave(103, dim=0)[:1027] + normal(1027, 10)
-    assert inception_score(logits) == pytest.approx(isc_features_to_metric(logits)["inception_score_mean"])
-    assert inception_score(logits) > 9  # unshuffled, it is about 1
+    assert 9 < inception_score(logits) < 10  # unshuffled, it is about 1
+    p = scipy.special.softmax(normal(20_000, 5).numpy(), axis=1)
+    unsplit = np.exp(scipy.stats.entropy(p, p.mean(axis=0), axis=1).mean())
+    assert inception_score(normal(20_000, 5)) == pytest.approx(unsplit, rel=1e-3)
 
 
 def test_precision_and_recall_match_brute_force(monkeypatch):
-    monkeypatch.setattr(metrics, "CHUNK", 37)
+    monkeypatch.setattr(fid, "CHUNK", 37)
     generated, real = 500 + 0.7 * normal(300, 6), 500.5 + normal(200, 6, seed=1)
 
     def inside(points, centres):
@@ -100,6 +106,7 @@ def test_folder_npz_moments_and_processes_agree(pipeline, capsys):
         call(fid, cats, "untagged.npz", "--features", "resnet50")
 
 
+@pytest.mark.slow
 def test_mixed_sizes_get_the_training_crop():
     for folder in ("photos", "crops"):
         Path(folder).mkdir()
@@ -126,7 +133,7 @@ def test_the_inception_path_on_random_weights(pipeline, monkeypatch):
         torch.nn.init.kaiming_normal_(weight)
     torch.save(net.state_dict(), "weights.pth", _use_new_zipfile_serialization=False)
     monkeypatch.setattr(
-        fid.download, "from_url", lambda url, *_: Path("adm.npz" if "VIRTUAL" in url else "weights.pth")
+        download, "from_url", lambda url, *_: Path("adm.npz" if "VIRTUAL" in url else "weights.pth")
     )
     nodes = []
     net.Mixed_6d.branch1x1.register_forward_hook(lambda _, __, output: nodes.append(output))

@@ -9,14 +9,16 @@ from scipy.spatial.distance import cdist
 
 import geometry
 from encode import Encoder
-from images import Images
-from runtime import UserError
+from support.errors import UserError
+from support.images import Images
 
 
 def torus(dimension, count, rng):
     """A flat manifold without a boundary, turned at random in 50 dimensions."""
     angles = rng.uniform(0, 2 * np.pi, (count, dimension))
-    return np.hstack([np.cos(angles), np.sin(angles)]) @ np.linalg.qr(rng.normal(size=(50, 2 * dimension)))[0].T
+    return (
+        np.hstack([np.cos(angles), np.sin(angles)]) @ np.linalg.qr(rng.normal(size=(50, 2 * dimension)))[0].T
+    )
 
 
 @pytest.mark.parametrize("subsample", [5000, 800])
@@ -39,7 +41,7 @@ def test_every_statistic_against_dense_computation():
     kurtosis, near = np.abs(scipy.stats.kurtosis(x[:, 10:])), np.sort(cdist(x, x))
     expected = {
         "twonn": 80 / np.log(near[:, 2] / near[:, 1]).sum(),
-        "effective_rank": np.exp(scipy.stats.entropy(spectrum)),
+        "effective_rank": np.prod((spectrum / spectrum.sum()) ** -(spectrum / spectrum.sum())),
         "condition": np.linalg.cond(0.01 * np.eye(20) + 0.81 * np.diag(spectrum)),
         "mean_abs_kurtosis": kurtosis.mean(),
         "median_abs_kurtosis": np.median(kurtosis),
@@ -57,7 +59,9 @@ def test_duplicates_do_not_count_towards_the_minimum():
 
 def test_the_script_measures_each_space_and_interpolates(pipeline, capsys):
     flags = "--size", 32, "--components", 8, "--pairs", 2, "--decoder", pipeline / "cache/decoder.safetensors"
-    result = call(geometry, "--images", pipeline / "photos", "--spaces", "pixel", "sd-vae", "dinov2-s", *flags)
+    result = call(
+        geometry, "--images", pipeline / "photos", "--spaces", "pixel", "sd-vae", "dinov2-s", *flags
+    )
     pixels = Images(pipeline / "photos").read(range(24), 32)[1]
     for space, x in (("pixel", pixels / 127.5 - 1), ("dinov2-s", Encoder("dinov2-s", 32)(pixels)[:, 1:])):
         expected = geometry.measure(x.flatten(1).numpy(), 8)
@@ -66,4 +70,6 @@ def test_the_script_measures_each_space_and_interpolates(pipeline, capsys):
     assert all(Path(f"out/geometry/figure{n}.png").is_file() for n in (1, 2, 3))
     curves = json.loads(Path("out/geometry/geometry.json").read_text())["interpolation"]["curves"]
     assert len(curves["cosine"]) == 11
-    assert result["interpolation"]["pixel_mse"] > result["interpolation"]["feature_mse"]  # a barely fitted decoder
+    assert (
+        result["interpolation"]["pixel_mse"] > result["interpolation"]["feature_mse"]
+    )  # a barely fitted decoder

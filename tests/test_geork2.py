@@ -7,8 +7,8 @@ from helpers import OFFICIAL, call, random_model
 
 import geork2
 import sample
-from checkpoint import Spec
 from geork2 import History, Settings
+from support.checkpoint import Spec
 
 LINEAR = {"rank": 8, "damping": 1, "rollback": 0}
 
@@ -20,7 +20,9 @@ def normal(*shape, seed=0):
 def generate(indices=(0, 1, 2), solver="geork2", steps=10, guidance=2.0, **options):
     model, y, rows = random_model(), torch.tensor(indices) % 3, []
     model.blocks[0].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
-    config = sample.Config(solver=solver, steps=steps, guidance=guidance, geork2={"rank": 8} | options, bf16=False)
+    config = sample.Settings(
+        solver=solver, steps=steps, guidance=guidance, geork2={"rank": 8} | options, bf16=False
+    )
     noise = sample.initial_noise(indices, model.shape, 0)
     z, passes = sample.generate(model, Spec(model.shape, [], "", 64, 4.9), noise, y, config)
     assert passes * len(y) == sum(rows)
@@ -121,7 +123,10 @@ def test_a_branch_that_starts_late_runs_for_real_on_its_own_label():
 
 def test_the_defaults_need_a_quarter_of_heun_25s_passes():
     for guidance in (1, 2):
-        assert generate(steps=None, guidance=guidance)[1] <= generate(solver="heun", steps=25, guidance=guidance)[1] / 4
+        assert (
+            generate(steps=None, guidance=guidance)[1]
+            <= generate(solver="heun", steps=25, guidance=guidance)[1] / 4
+        )
 
 
 def test_the_state_does_not_grow_with_the_steps():

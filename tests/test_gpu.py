@@ -16,11 +16,15 @@ def test_samples_match_the_cpus(solver):
     exact = np.load("cpu/latents.npy")
     for precision, tolerance in (("--no-bf16", 1e-3), ("--bf16", 0.1)):
         launch("sample.py", *flags, precision[2:], precision, env=BEST)
-        assert np.linalg.norm(np.load(f"{precision[2:]}/latents.npy") - exact) < tolerance * np.linalg.norm(exact)
+        assert np.linalg.norm(np.load(f"{precision[2:]}/latents.npy") - exact) < tolerance * np.linalg.norm(
+            exact
+        )
 
 
 def test_the_pipeline_trains_and_resumes(pipeline):
     launch("encode.py", "--images", pipeline / "photos", "--size", 32, env=BEST)
     assert launch("decode.py", "--steps", 100, env=BEST)["psnr"] > 10
-    first, second = (launch("train.py", "--model", "nano", "--batch", 8, "--steps", n, env=BEST) for n in (20, 200))
+    first, second = (
+        launch("train.py", "--model", "nano", "--batch", 8, "--steps", n, env=BEST) for n in (20, 200)
+    )
     assert second["validation_loss"] < first["validation_loss"]

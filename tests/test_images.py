@@ -12,9 +12,9 @@ import pytest
 from helpers import make_photos, picture
 from PIL import Image
 
-import images
-from images import Images
-from runtime import UserError
+from support import images
+from support.errors import UserError
+from support.images import Images
 
 
 def loaded(image, name, **options):
@@ -47,7 +47,9 @@ def test_every_orientation_loads_upright(orientation, suffix):
     exif[0x0112] = orientation
     turned = Image.fromarray(STORED[orientation](np.asarray(picture(0))))
     quality = {} if suffix == "tif" else {"quality": 98}
-    assert np.abs(loaded(turned, f"a.{suffix}", exif=exif, **quality) - loaded(picture(0), "b.png")).mean() < 5
+    assert (
+        np.abs(loaded(turned, f"a.{suffix}", exif=exif, **quality) - loaded(picture(0), "b.png")).mean() < 5
+    )
 
 
 def twins():
@@ -75,14 +77,26 @@ def test_unusual_modes_load_like_their_rgb_twin(name):
 
 def test_files_are_found_once_in_a_portable_order(tmp_path):
     root, decomposed = tmp_path / "photos", unicodedata.normalize("NFD", "été")
-    files = ["B/1.JPG", "B/deep/er/2.jpeg", "a b/3.webp", "a b/4.tif", f"{decomposed}/5.bmp", "../outside/6.png"]
+    files = [
+        "B/1.JPG",
+        "B/deep/er/2.jpeg",
+        "a b/3.webp",
+        "a b/4.tif",
+        f"{decomposed}/5.bmp",
+        "../outside/6.png",
+    ]
     for name in [*files, "__MACOSX/B/7.png", ".ipynb_checkpoints/8.png", "B/._1.jpg"]:
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         picture(0).save(root / name)
     (root / "notes").mkdir()
     for name in (".DS_Store", "notes/todo.txt", "B/Thumbs.db"):
         (root / name).write_text("x")
-    for link, target in {"linked": "../outside", "A": "B", "B/loop": "..", "a b/again.JPG": "../B/1.JPG"}.items():
+    for link, target in {
+        "linked": "../outside",
+        "A": "B",
+        "B/loop": "..",
+        "a b/again.JPG": "../B/1.JPG",
+    }.items():
         (root / link).symlink_to(target)
     found = Images(root)
     assert names(found) == [*files[:4], "linked/6.png", "été/5.bmp"]
@@ -99,7 +113,9 @@ def test_a_flat_folder_is_one_class_and_loose_images_are_announced(tmp_path, cap
     assert "beside the class folders" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("splits", [("train", "val"), ("Train", "test", "extra"), ("train",), ("train2017", "val2017")])
+@pytest.mark.parametrize(
+    "splits", [("train", "val"), ("Train", "test", "extra"), ("train",), ("train2017", "val2017")]
+)
 def test_splits_are_not_classes(tmp_path, splits):
     with pytest.raises(UserError, match="data splits"):
         Images(make_photos(tmp_path / "set", {f"{split}/cats": 1 for split in splits}))
@@ -153,7 +169,10 @@ def test_npz_rows_and_labels(save, channels):
         ({"images": np.zeros((2, 3, 8, 8), np.uint8)}, "height, width"),
         ({"photos": np.zeros((2, 8, 8), np.uint8)}, "no array named"),
         ({"images": np.zeros((2, 8, 8), np.uint8), "labels": [1]}, "2 images but 1 labels"),
-        ({"images": np.zeros((2, 8, 8), np.uint8), "labels": [0, 5], "classes": ["a"]}, "index distinct classes"),
+        (
+            {"images": np.zeros((2, 8, 8), np.uint8), "labels": [0, 5], "classes": ["a"]},
+            "index distinct classes",
+        ),
     ],
 )
 def test_a_wrong_npz_names_the_cause(arrays, cause):
@@ -167,5 +186,7 @@ def test_an_npz_is_known_by_its_contents(tmp_path):
     for name, array in {"first": pixels, "copy": pixels, "edited": pixels + 1}.items():
         np.savez(tmp_path / name, images=array, labels=[0, 0, 1])
     os.utime(tmp_path / "copy.npz", (0, 0))
-    first, copy, edited = (Images(tmp_path / f"{name}.npz").fingerprint() for name in ("first", "copy", "edited"))
+    first, copy, edited = (
+        Images(tmp_path / f"{name}.npz").fingerprint() for name in ("first", "copy", "edited")
+    )
     assert first == copy != edited

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-import optimizer
-from optimizer import Optimizer
+from support import optimizer
+from support.optimizer import Optimizer
 
 
 @pytest.mark.parametrize("shape", [(12, 40), (40, 12)])

@@ -10,13 +10,12 @@ from helpers import GOLDEN, TINY, TINY_DECODER, TINY_ENCODER, TINY_STATS
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-import checkpoint
 import flow
-import released
 import sample
 from encode import Encoder
-from images import Images
 from model import SIZES, RiT, Shape, position_table, rope_table
+from support import checkpoint, released
+from support.images import Images
 
 GOLD = load_file(GOLDEN / "rit_tiny_expected.safetensors")
 DECODED = load_file(GOLDEN / "rae_decoder_tiny_expected.safetensors")
@@ -43,7 +42,9 @@ def tiny(weights="ema"):
 def run_case(name):
     case, loaded = CASES[name], tiny()
     spec = replace(loaded.spec, shift=case["shift"], prediction=case["pred"])
-    config = sample.Config(solver=case["method"], steps=case["steps"], schedule=case["schedule"], bf16=False)
+    config = sample.Settings(
+        solver=case["method"], steps=case["steps"], schedule=case["schedule"], bf16=False
+    )
     config = replace(config, guidance=case["cfg"], cls_guidance=case["cfg_cls"])
     config = replace(config, interval=case["interval"], cls_interval=case["interval_cls"])
     noise = gold("sample.noise_cls", "sample.noise")
@@ -51,7 +52,9 @@ def run_case(name):
     return sample.generate(loaded.model, spec, noise, GOLD["sample.y"], config)[0]
 
 
-@pytest.mark.parametrize("weights, key", [("ema", "forward"), ("raw", "forward.model"), ("ema2", "forward.model_ema2")])
+@pytest.mark.parametrize(
+    "weights, key", [("ema", "forward"), ("raw", "forward.model"), ("ema2", "forward.model_ema2")]
+)
 def test_forward_parity(weights, key):
     output = tiny(weights).model(gold("forward.cls", "forward.z"), GOLD["forward.t"], GOLD["forward.y"])
     close(output, gold(f"{key}.out_cls", f"{key}.out_patch"))
@@ -127,6 +130,7 @@ def test_noise_to_pixels_parity():
     assert difference.max() <= 1 and difference.float().mean() < 1e-3
 
 
+@pytest.mark.slow
 def test_crop_and_encoder_parity():
     expected = load_file(GOLDEN / "encoder_expected.safetensors")
     _, pixels = Images(GOLDEN).read([0, 1], 256)

@@ -9,12 +9,12 @@ from helpers import OFFICIAL, TINY_DECODER, call, clustered_cache, contents, lau
 from PIL import Image
 from timm.data import ImageNetInfo
 
-import classes
 import flow
 import sample
 import train
-from checkpoint import Spec
-from runtime import UserError
+from support import classes
+from support.checkpoint import Spec
+from support.errors import UserError
 
 
 @pytest.mark.parametrize("solver, order", [("euler", 1), ("heun", 2), ("midpoint", 2), ("adams", 2)])
@@ -33,10 +33,14 @@ def test_the_unconditional_pass_runs_only_inside_the_interval(guidance, passes):
     model, rows = random_model(), []
     model.blocks[0].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     spec, noise = Spec(model.shape, [], "", 64, flow.shift_for(256, 384)), torch.ones(2, 17, 12)
-    assert sample.generate(model, spec, noise, torch.tensor([0, 1]), sample.Config(guidance=guidance))[1] == passes
+    assert (
+        sample.generate(model, spec, noise, torch.tensor([0, 1]), sample.Settings(guidance=guidance))[1]
+        == passes
+    )
     assert sum(rows) == 2 * passes
 
 
+@pytest.mark.slow
 def test_batch_and_process_count_do_not_change_the_pictures():
     flags = *OFFICIAL, "--steps", 3, "--num", 7, "--classes", 4, 9, "--latents", "--no-bf16", "--out"
     call(sample, *flags, "a", "--batch", 7)
@@ -49,15 +53,17 @@ def test_batch_and_process_count_do_not_change_the_pictures():
         np.testing.assert_allclose(np.load(f"{out}/latents.npy"), latents, atol=1e-4)
         assert set(contents(Path(out, "images"))) == set(names)
         for name in names:
-            np.testing.assert_allclose(*(np.array(Image.open(f"{o}/images/{name}"), int) for o in ("a", out)), atol=1)
+            np.testing.assert_allclose(
+                *(np.array(Image.open(f"{o}/images/{name}"), int) for o in ("a", out)), atol=1
+            )
     batch = np.load("c/samples.npz")
     written = {(np.array(Image.open(f"c/images/{name}")).tobytes(), int(name[0])) for name in names}
     assert {(image.tobytes(), y) for image, y in zip(batch["arr_0"], batch["arr_1"], strict=True)} == written
 
 
 def test_large_sets_are_class_balanced():
-    assert set(Counter(sample.choose_labels(sample.Config(num=50_000), ["x"] * 1000)).values()) == {50}
-    assert len(set(sample.choose_labels(sample.Config(), ["x"] * 1000))) == 16
+    assert set(Counter(classes.choose_labels([], 50_000, ["x"] * 1000)).values()) == {50}
+    assert len(set(classes.choose_labels([], None, ["x"] * 1000))) == 16
 
 
 def test_samples_never_mix_and_nothing_is_deleted():
@@ -78,8 +84,14 @@ def test_class_names_stay_text(tmp_path):
     call(train, "--model", "nano", "--batch", 2, "--steps", 1)
     shutil.rmtree("cache")
     before = set(contents(tmp_path))
-    call(sample, "--decoder", TINY_DECODER, "--steps", 1, "--num", 8, "--classes", *names, "--out", "deep/here")
-    new = [Path(name) for name in set(contents(tmp_path)) - before if name.endswith(".png") and "grid" not in name]
+    call(
+        sample, "--decoder", TINY_DECODER, "--steps", 1, "--num", 8, "--classes", *names, "--out", "deep/here"
+    )
+    new = [
+        Path(name)
+        for name in set(contents(tmp_path)) - before
+        if name.endswith(".png") and "grid" not in name
+    ]
     assert {path.parent.parent for path in new} == {Path("deep/here/images")}
     assert len({path.parent.name.lower() for path in new}) == 8
 
@@ -90,7 +102,11 @@ def test_imagenet_classes_by_name_or_number():
     assert [classes.find(query, names) for query in queries] == [1, 207, 1, 88, 1]
     assert classes.find("1", ["1", "2"]) == 0
     assert len(set(classes.folder_names(names))) == 1000
-    for query, message in (("goldfsh", "Closest names: goldfish"), ("crane", "134.*517"), ("1000", "0 to 999")):
+    for query, message in (
+        ("goldfsh", "Closest names: goldfish"),
+        ("crane", "134.*517"),
+        ("1000", "0 to 999"),
+    ):
         with pytest.raises(UserError, match=message):
             classes.find(query, names)
 
@@ -117,6 +133,7 @@ def test_a_cpu_samples_in_bfloat16_only_if_it_has_the_instructions(solver, bf16_
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling for the CPU needs a C++ compiler")
+@pytest.mark.slow
 def test_compiled_blocks_match_eager_ones():
     results = []
     torch.compiler.reset()
@@ -124,7 +141,9 @@ def test_compiled_blocks_match_eager_ones():
         model = random_model(depth=2, context_start=0)
         if compiled:
             model.compile_blocks()
-        output = model(sample.initial_noise([0, 1], model.shape, 0), torch.tensor([0.1, 0.7]), torch.tensor([0, 3]))
+        output = model(
+            sample.initial_noise([0, 1], model.shape, 0), torch.tensor([0.1, 0.7]), torch.tensor([0, 3])
+        )
         output.square().mean().backward()
         results.append([output, *(p.grad for p in model.parameters())])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)

@@ -1,10 +1,7 @@
 import json
-import random
 import resource
 import shutil
 import signal
-import subprocess
-import time
 from pathlib import Path
 
 import numpy as np
@@ -17,24 +14,25 @@ from helpers import (
     TINY_STATS,
     call,
     clustered_cache,
-    command,
     contents,
+    interrupt,
     launch,
     random_model,
     write_cache,
 )
 from safetensors.torch import load_file
 
-import checkpoint
 import flow
-import monitor
 import sample
 import train
-import trainer
-from checkpoint import STATE, Spec
-from data import Cache
-from optimizer import Optimizer
-from runtime import UserError, read_tensors
+from support import checkpoint, monitor
+from support.batches import Batches, epoch_order, noise_like, split
+from support.cache import Cache
+from support.checkpoint import STATE, Checkpoint, Spec
+from support.errors import UserError
+from support.files import read_tensors
+from support.optimizer import Optimizer
+from support.state import State
 
 NANO = "--model", "nano", "--batch", 8
 
@@ -43,15 +41,17 @@ def saved_step(run):
     return read_tensors(Path(run) / STATE, "none")[1]["step"] if (Path(run) / STATE).exists() else 0
 
 
-def start_until(step, *flags):
-    job = subprocess.Popen(command("train.py", *flags), stderr=subprocess.DEVNULL)
-    while not step() and job.poll() is None:
-        time.sleep(0.01)
-    return job
+def whole(cache, batch=8, micro_batch=8):
+    return Batches(cache, np.arange(len(cache)), np.arange(0), batch, micro_batch, 0, train.LABEL_DROPOUT)
+
+
+def state_of(model, cache, lr):
+    start = Checkpoint(model, Spec(model.shape, cache.classes, "", 64, 1.0), cache.stats, None)
+    return State(start, Optimizer(model, lr), train.EMA_DECAYS, compile=False)
 
 
 def assert_same_training(run, other):
-    """Adam's first moment is linear in the gradients, so it shows a wrong scale that the weights would hide."""
+    """Adam's first moment is linear in the gradients, so it shows a wrong scale that weights would hide."""
     for prefix, tolerance in (("adam.", 1e-6), ("raw.", 2e-4)):
         a, b = (read_tensors(Path(folder) / STATE, prefix)[0] for folder in (run, other))
         torch.testing.assert_close(a, b, atol=tolerance, rtol=1e-3)
@@ -80,7 +80,7 @@ def test_the_unshifted_schedule_is_logit_normal():
 def test_each_epoch_sees_every_image_once_with_flips_and_dropped_labels(tmp_path):
     features = (torch.arange(50.0)[:, None] + torch.tensor([0, 0.5]))[..., None, None].expand(-1, -1, 17, 24)
     cache = Cache(write_cache(tmp_path / "cache", features, torch.arange(50) % 2, ["even", "odd"]))
-    batches = [batch for step in range(100) for batch in trainer.draw(cache, np.arange(50), step, 20, 7, seed=0)]
+    batches = [batch for step in range(100) for batch in whole(cache, 20, 7).draw(step)]
     seen, y = torch.cat([b.features[:, 0, 0] for b in batches]), torch.cat([b.y for b in batches])
     epochs = seen.long().view(40, 50)
     assert (epochs.sort().values == torch.arange(50)).all() and not torch.equal(epochs[0], epochs[1])
@@ -91,23 +91,30 @@ def test_each_epoch_sees_every_image_once_with_flips_and_dropped_labels(tmp_path
 
 def test_an_update_is_clipped_adam_and_both_averages(cache):
     cache, model, twin = Cache(cache), random_model(channels=24), random_model(channels=24)
-    objective = trainer.Objective(Spec(model.shape, cache.classes, "", 64, 1.0), cache.stats, bf16=False)
-    ours = trainer.Trainer(model, objective, Optimizer(model, 0.02))
+    ours, meter = state_of(model, cache, 0.02), monitor.Meter()
     adam = torch.optim.Adam(twin.parameters(), 0.01, (0.9, 0.95))
-    ours.step, averages = 10**6, {0.9999: twin.labels.detach().double(), 0.9996: twin.labels.detach().double()}
+    ours.step, averages = (
+        10**6,
+        {0.9999: twin.labels.detach().double(), 0.9996: twin.labels.detach().double()},
+    )
     for step in range(3):
-        batches = trainer.draw(cache, np.arange(60), step, 8, 8, 0)
-        assert ours.update(batches, 8, 0.5)[1] > 1  # so clipping acts
-        objective(twin, batches[0]).backward()
+        [batch] = whole(cache).draw(step)
+        train.update(ours, [batch], 0.5, train.Config(bf16=False), meter)
+        assert meter.means()["grad_norm"] > 1  # so clipping acts
+        x, t = cache.stats.standardize(batch.features), flow.training_times(batch.u, 1.0)
+        flow.flow_loss(twin, x, batch.y, t, noise_like(x, batch.seeds), 0.2).backward()
         torch.nn.utils.clip_grad_norm_(twin.parameters(), 1)
         adam.step()
         adam.zero_grad()
-        averages = {decay: decay * mean + (1 - decay) * twin.labels.detach() for decay, mean in averages.items()}
+        averages = {
+            decay: decay * mean + (1 - decay) * twin.labels.detach() for decay, mean in averages.items()
+        }
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=1e-4, rtol=0)
     for name, mean in zip(("ema", "ema2"), averages.values(), strict=True):
         torch.testing.assert_close(ours.averages[name].labels, mean.float(), atol=2e-7, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_short_run_with_a_small_batch_learns_by_default(capsys):
     centres = clustered_cache(Path("cache"), each=50)
     call(train, *NANO, "--steps", 400, "--eval-every", 50)
@@ -119,7 +126,7 @@ def test_a_short_run_with_a_small_batch_learns_by_default(capsys):
 
 def test_validation_is_held_out_and_its_noise_is_fixed(cache):
     labels = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [120, 50, 3]))
-    training, held_out = monitor.split(labels)
+    training, held_out = split(labels)
     assert sorted(labels[held_out]) == [0, 0, 1] and sorted([*training, *held_out]) == list(range(173))
     call(train, *NANO, "--steps", 2, "--eval-every", 1, "--lr", 1e-9, "--no-bf16")
     first, second = map(json.loads, Path("out/run/metrics.jsonl").read_text().splitlines())
@@ -128,11 +135,14 @@ def test_validation_is_held_out_and_its_noise_is_fixed(cache):
 
 
 def test_a_run_has_a_plot_and_previews_and_samples_anywhere(pipeline):
-    assert {"loss.png", "copies.png", "previews/0000010.png", "decoder.safetensors"} <= set(contents(pipeline / "run"))
+    assert {"loss.png", "copies.png", "previews/0000010.png", "decoder.safetensors"} <= set(
+        contents(pipeline / "run")
+    )
     shutil.copytree(pipeline / "run", "out/moved")
     assert call(sample, "--steps", 2)["ckpt"] == "out/moved"
 
 
+@pytest.mark.slow
 def test_accumulation_checkpointing_and_processes_give_the_same_update(cache, monkeypatch):
     flags = *NANO, "--steps", 4, "--lr", 1e-4, "--no-bf16", "--out"
     call(train, *flags, "whole")
@@ -143,28 +153,34 @@ def test_accumulation_checkpointing_and_processes_give_the_same_update(cache, mo
     for run in ("whole", "parallel"):  # and then on one process
         assert call(train, *NANO, "--steps", 6, "--no-bf16", "--out", run)["step"] == 6
     assert_same_training("whole", "parallel")
-    logged = [json.loads(Path(run, "metrics.jsonl").read_text().splitlines()[0]) for run in ("whole", "parallel")]
-    assert logged[0] == pytest.approx(logged[1], rel=1e-4)  # clipping hides the gradient's scale; its norm does not
+    logged = [
+        json.loads(Path(run, "metrics.jsonl").read_text().splitlines()[0]) for run in ("whole", "parallel")
+    ]
+    assert logged[0] == pytest.approx(
+        logged[1], rel=1e-4
+    )  # clipping hides the gradient's scale; its norm does not
 
 
+@pytest.mark.slow
 def test_kills_and_sigterm_end_bit_identical(cache):
-    flags, rng = (*NANO, "--steps", 60, "--save-every", 2, "--out"), random.Random(0)
+    flags = *NANO, "--steps", 20, "--save-every", 2, "--out"
     launch("train.py", *flags, "whole")
-    for while_saving in (False, True, False):
-        job = start_until(lambda start=saved_step("killed"): saved_step("killed") > start, *flags, "killed")  # noqa: B008
-        time.sleep(rng.uniform(0, 0.1))
-        while while_saving and job.poll() is None and not Path(f"killed/.{STATE}.partial").exists():
-            time.sleep(0.001)
-        job.kill()
-        assert job.wait() == -signal.SIGKILL
+    moments = {  # and the step that each leaves
+        ("os.rename", STATE, 3): 4,  # in the middle of a save, with the step already logged
+        ("open", "metrics.jsonl", 6): 8,  # between two saves
+    }
+    for moment, step in moments.items():
+        assert interrupt("train.py", *flags, "killed", at=moment) == -signal.SIGKILL
+        assert saved_step("killed") == step
     launch("train.py", *flags, "killed")
     ours, theirs = contents(Path("killed")), contents(Path("whole"))
-    assert ours.keys() == theirs.keys() and all(ours[name] == theirs[name] for name in (STATE, "metrics.jsonl"))
+    assert ours.keys() == theirs.keys() and all(
+        ours[name] == theirs[name] for name in (STATE, "metrics.jsonl")
+    )
 
-    flags = *NANO, "--steps", 60, "--eval-every", 5, "--out", "terminated"
-    job = start_until(Path("terminated/loss.png").exists, *flags)
-    job.terminate()
-    assert job.wait() == 143 and 5 <= saved_step("terminated") < 60
+    flags = *NANO, "--steps", 20, "--eval-every", 5, "--out", "terminated"
+    assert interrupt("train.py", *flags, at=("os.rename", "loss.png", 1), number=signal.SIGTERM) == 143
+    assert saved_step("terminated") == 6
     launch("train.py", *flags)
     torch.testing.assert_close(load_file(f"terminated/{STATE}"), load_file(f"whole/{STATE}"), atol=0, rtol=0)
 
@@ -184,22 +200,16 @@ def test_a_muon_run_resumes_bit_identical(cache, bf16_cpu, monkeypatch, precisio
 def test_the_bfloat16_gradient_stays_close_to_float32(cache, bf16_cpu):
     cache, gradients = Cache(cache), []
     for bf16 in (False, True):
-        model = random_model(channels=24)
-        objective = trainer.Objective(Spec(model.shape, cache.classes, "", 64, 1.0), cache.stats, bf16=bf16)
-        objective(model, trainer.draw(cache, np.arange(60), 0, 8, 8, 0)[0]).backward()
-        gradients.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+        state = state_of(random_model(channels=24), cache, 0.01)
+        train.update(state, whole(cache).draw(0), 1, train.Config(bf16=bf16), monitor.Meter())
+        gradients.append(
+            torch.cat([moments["exp_avg"].flatten() for moments in state.optimizer.state.values()])
+        )
     exact, rough = gradients
     assert 0 < (rough - exact).norm() < 0.05 * exact.norm()
 
 
-def test_a_stored_run_without_the_newer_settings_resumes(cache):
-    call(train, *NANO, "--steps", 1)
-    info = json.loads(Path("out/run/run.json").read_text())
-    del info["training"]["optimizer"], info["training"]["bf16"]
-    Path("out/run/run.json").write_text(json.dumps(info))
-    assert call(train, *NANO, "--steps", 2)["step"] == 2
-
-
+@pytest.mark.slow
 def test_a_failed_save_leaves_the_previous_checkpoint(cache):
     call(train, *NANO, "--steps", 2)
     before = contents(Path("out/run"))
@@ -244,10 +254,11 @@ def test_a_finished_run_refuses_a_recipe_that_it_would_only_record(cache, flags)
     assert contents(Path("out")) == before
 
 
+@pytest.mark.slow
 def test_a_nan_on_one_process_stops_all_and_spares_the_checkpoint(cache):
     call(train, *NANO, "--steps", 1)
     before = Path("out/run", STATE).read_bytes()
-    row = trainer.epoch_order(60, 0, 0)[15]  # the second step's last sample, which the second process reads
+    row = epoch_order(60, 0, 0)[15]  # the second step's last sample, which the second process reads
     np.memmap(cache / "features-000.bin", np.float16, "r+", shape=(60, 2, 17, 24))[row] = np.nan
     done = launch("train.py", *NANO, "--steps", 5, "--save-every", 1, processes=2, check=False)
     assert done.returncode != 0 and "non-finite by step 2" in done.stderr
@@ -256,7 +267,13 @@ def test_a_nan_on_one_process_stops_all_and_spares_the_checkpoint(cache):
 
 @pytest.mark.parametrize(
     "flags",
-    [["--prediction", "v"], ["--no-standardize"], ["--schedule", "logit_normal"], ["--cls-weight", 0.4], ["--no-cls"]],
+    [
+        ["--prediction", "v"],
+        ["--no-standardize"],
+        ["--schedule", "logit_normal"],
+        ["--cls-weight", 0.4],
+        ["--no-cls"],
+    ],
 )
 def test_each_ablation_changes_training_and_samples(flags):
     clustered_cache(Path("cache"), classes=["only"], each=3)  # also: one class, and fewer images than a batch
@@ -264,7 +281,9 @@ def test_each_ablation_changes_training_and_samples(flags):
         call(train, *NANO, "--steps", 2, "--out", out, *extra) for out, extra in (("a", []), ("b", flags))
     )
     assert changed["loss"] != pytest.approx(plain["loss"], rel=1e-3)
-    assert np.isfinite(np.load(call(sample, "--ckpt", "b", "--latents", "--steps", 2)["out"] / "latents.npy")).all()
+    assert np.isfinite(
+        np.load(call(sample, "--ckpt", "b", "--latents", "--steps", 2)["out"] / "latents.npy")
+    ).all()
 
 
 def test_fine_tuning_keeps_the_null_row_and_the_statistics(cache):
@@ -277,6 +296,7 @@ def test_fine_tuning_keeps_the_null_row_and_the_statistics(cache):
     assert saved_step("out/run") == 1 and load_file(f"out/run/{STATE}")["adam.labels.step"] == 1
 
 
+@pytest.mark.slow
 def test_fine_tuning_an_official_checkpoint_learns_three_new_classes():
     centres = clustered_cache(Path("cache"))
     flags = "--init-from", TINY, "--stats", TINY_STATS, "--batch", 16

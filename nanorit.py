@@ -1,0 +1,124 @@
+"""What `import nanorit` gives (docs/python.md), and the installed command, as in `nanorit demo`."""
+
+import sys
+from collections.abc import Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+import decode
+import demo
+import encode
+import fid
+import geometry
+import sample
+import train
+from encode import Encoder
+from sample import Settings
+from support import checkpoint, cli, devices, released
+from support.checkpoint import Checkpoint
+from support.classes import choose_labels
+from support.decoders import Decoder
+from support.errors import UserError, require
+from support.images import load_one
+
+__all__ = ["Pipeline", "UserError", "load"]
+Picture = Image.Image | Path | str
+Classes = Iterable[str | int] | str | int
+SCRIPTS = (demo, encode, decode, train, sample, fid, geometry)
+
+
+def load(
+    name: str | Path,
+    weights: str = "ema",
+    decoder: str | Path | None = None,
+    stats: str | Path | None = None,
+    device: str | torch.device | None = None,
+) -> "Pipeline":
+    """A run, an official .pth, or "rit-xl". `weights`, `decoder` and `stats` are as in sample.py."""
+    loaded = checkpoint.load(str(name), weights, Path(stats) if stats else None)
+    path = decoder or loaded.decoder
+    loaded.decoder = Path(path).absolute() if path else None
+    return Pipeline(loaded.to(torch.device(device or devices.best())))
+
+
+class Pipeline:
+    """A trained RiT between its encoder and its decoder, which are loaded when first needed."""
+
+    def __init__(self, loaded: Checkpoint) -> None:
+        self.loaded = loaded
+        self.spec = loaded.spec
+        self.classes = loaded.spec.classes
+
+    @cached_property
+    def encoder(self) -> Encoder:
+        return Encoder(self.spec.encoder, self.spec.size).to(self.loaded.device)
+
+    @cached_property
+    def decoder(self) -> Decoder:
+        decoder = released.read_decoder(self.loaded.decoder, self.spec.encoder, self.spec.size)
+        return decoder.to(self.loaded.device)
+
+    def sample(self, classes: Classes = (), **settings: Any) -> list[Image.Image]:
+        """The pictures that sample.py draws. Its flags are keywords: `num=8, steps=10, seed=0`."""
+        return self._draw(classes, settings)
+
+    def vary(
+        self, picture: Picture, classes: Classes = (), t: float = 0.2, **settings: Any
+    ) -> list[Image.Image]:
+        """Noise a picture back to time t, and solve from there. The larger t, the more of it stays."""
+        require(0 <= t < 1, f"t must be at least 0 and below 1, not {t}")
+        return self._draw(classes, settings, self.encode([picture]), t)
+
+    def encode(self, pictures: Iterable[Picture] | Picture, batch: int = 16) -> Tensor:
+        """Pictures of any size, cropped as in training, to standardised features: (B, 1+N, C) on the CPU."""
+        if isinstance(pictures, Picture):
+            pictures = [pictures]
+        crops = [load_one(picture, self.spec.size) for picture in pictures]
+        require(crops, "there are no pictures to encode")
+        parts = torch.stack(crops).split(batch)
+        return torch.cat([self.loaded.stats.standardize(self.encoder(part)).cpu() for part in parts])
+
+    def decode(self, x: Tensor, batch: int = 16, bf16: bool = True) -> list[Image.Image]:
+        """Standardised features, (B, 1+N, C), to pictures."""
+        stats = self.loaded.stats
+        tokens, channels = stats.mean.shape
+        needed = f"features must have shape (B, {tokens}, {channels})"
+        require(x.shape[1:] == stats.mean.shape, f"{needed}, not {tuple(x.shape)}")
+        parts = [self.decoder.pixels(stats.restore(part.to(stats.mean)), bf16) for part in x.split(batch)]
+        return [Image.fromarray(pixels) for pixels in torch.cat(parts).numpy()]
+
+    def save(self, folder: str | Path) -> None:
+        """A run with only what sampling and fine-tuning need: one set of weights, and no optimiser."""
+        checkpoint.export(Path(folder), self.loaded, self.decoder if self.loaded.decoder else None)
+
+    def _draw(
+        self, classes: Classes, options: dict[str, Any], source: Tensor | None = None, t: float = 0.0
+    ) -> list[Image.Image]:
+        names = classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
+        settings = Settings(tuple(map(str, names)), **options)
+        settings.check()
+        labels = choose_labels(settings.classes, settings.num, self.classes)
+        pictures = []
+        for indices in torch.arange(len(labels)).split(settings.batch):
+            x, _ = sample.draw(self.loaded, indices.tolist(), labels, settings, source, t)
+            pictures += self.decode(x, settings.batch, settings.bf16)
+        return pictures
+
+
+def main() -> None:
+    scripts = {script.__name__.removeprefix("nanorit."): script for script in SCRIPTS}
+    name = sys.argv[1] if len(sys.argv) > 1 else ""
+    if name not in scripts:
+        print(f"usage: nanorit {{{','.join(scripts)}}} [--help | flags]", file=sys.stderr)
+        sys.exit(0 if name in ("--help", "-h") else 2)
+    sys.argv[:2] = [f"nanorit {name}"]
+    cli.run(scripts[name].main, scripts[name].Config)
+
+
+if __name__ == "__main__":
+    main()

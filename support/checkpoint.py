@@ -1,0 +1,138 @@
+"""Run folders, and loading any checkpoint: ours, an official file, or the released RiT-XL by name.
+
+docs/formats.md lists a run's files.
+"""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from timm.data import ImageNetInfo
+
+import flow
+from flow import Stats
+from model import RiT, Shape
+from support import decoders, download, released
+from support.cache import load_stats, save_stats
+from support.cli import say
+from support.errors import reading, require
+from support.files import is_vacant, read_json, read_tensors, write_json, write_tensors
+from support.parallel import gather
+
+FORMAT = 1
+STATE = "checkpoint.safetensors"  # weights, both averages and the optimiser, replaced as one
+PAPER_GUIDANCE = 3.7
+
+
+@dataclass
+class Spec:
+    """What sampling has to know beside the weights."""
+
+    shape: Shape
+    classes: list[str]
+    encoder: str
+    size: int
+    shift: float
+    prediction: str = "x"
+    guidance: float = PAPER_GUIDANCE
+
+
+@dataclass
+class Checkpoint:
+    model: RiT
+    spec: Spec
+    stats: Stats
+    decoder: Path | None  # None stands for the released one
+    step: int | None = None  # of a run's weights
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.labels.device
+
+    def to(self, device: torch.device) -> "Checkpoint":
+        return replace(self, model=self.model.to(device), stats=self.stats.to(device))
+
+
+def write_run(folder: Path, spec: Spec, stats: Stats, training: dict[str, Any]) -> None:
+    write_json(folder / "run.json", {"format": FORMAT, "spec": asdict(spec), "training": training})
+    save_stats(folder, stats)
+
+
+def read_run(folder: Path) -> tuple[Spec, dict[str, Any]]:
+    """The spec, and the settings it was trained with."""
+    require((folder / "run.json").exists(), f"{folder} is not a run: it has no run.json")
+    info = read_json(folder / "run.json", "a run", FORMAT)
+    with reading(folder / "run.json", "a run"):
+        shape = Shape(**info["spec"]["shape"])
+        return Spec(**info["spec"] | {"shape": shape}), info["training"]
+
+
+def export(folder: Path, loaded: Checkpoint, decoder: decoders.Decoder | None) -> None:
+    """A run with only what sampling needs. The weights come last, so a half-written one does not load."""
+    require(not folder.is_file() and is_vacant(folder), f"{folder} exists. Choose a new or empty folder")
+    write_run(folder, loaded.spec, loaded.stats, training={})
+    if decoder:
+        decoder.save(folder / decoders.FILE, loaded.spec.encoder)
+    write_tensors(folder / STATE, loaded.model.state_dict(prefix="ema."), {"step": loaded.step})
+
+
+def newest() -> str:
+    states = [path for depth in ("*", "*/*") for path in Path("out").glob(f"{depth}/{STATE}")]
+    states = [path for path in states if (path.parent / "run.json").exists()]
+    if not states:
+        say("using rit-xl, since there is no run under out/")
+        return "rit-xl"
+    name = str(max(states, key=lambda path: path.stat().st_mtime).parent)
+    say(f"using {name}, the newest run under out/")
+    return name
+
+
+def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoint:
+    require(weights in released.WEIGHT_SETS, f"'{weights}' is not one of {', '.join(released.WEIGHT_SETS)}")
+    if name == "rit-xl":
+        return load_official(None, weights, stats)
+    path = Path(name).parent if Path(name).name == STATE else Path(name)
+    require(path.exists(), f"{name} does not exist (expected a run, an official .pth or rit-xl)")
+    if path.is_file():
+        return load_official(path, weights, stats)
+    require(stats is None, "--stats is for official checkpoints. A run holds its own statistics")
+    spec = read_run(path)[0]
+    require((path / STATE).exists(), f"{path} has not saved any weights yet")
+    with reading(path / STATE, "this run's weights"):
+        tensors, record = read_tensors(path / STATE, f"{weights}.")
+        require(tensors, f"{path} holds no {weights} weights. A run that was saved for sampling has only ema")
+        model = RiT.from_weights(spec.shape, tensors)
+        step = record["step"]
+    decoder = path / decoders.FILE
+    return Checkpoint(model, spec, load_stats(path), decoder if decoder.exists() else None, step)
+
+
+def load_together(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoint:
+    """On every process. A run that is training may save between one's reading and another's."""
+    loaded = load(name, weights, stats)
+    same = len(set(gather(loaded.step))) == 1
+    require(same, f"{name} saved new weights while the processes were loading it. Try again")
+    return loaded
+
+
+def load_official(path: Path | None, weights: str, stats_path: Path | None) -> Checkpoint:
+    stats = released.read_stats(stats_path) if stats_path else None  # fail before a long download
+    if stats_path and path is None:
+        download.verify(stats_path, released.STATS_SHA256, str(stats_path))
+    model, flags = released.read_rit(path, weights)
+    stats = stats or released.read_stats(None)
+    shape = model.shape
+    needed = (1 + shape.grid**2, shape.channels)
+    mismatch = f"the statistics have shape {tuple(stats.mean.shape)}, but the model needs {needed}"
+    require(stats.mean.shape == needed, f"{mismatch}. Pass --stats PATH")
+    numbers = [str(y) for y in range(shape.classes)]
+    spec = Spec(
+        shape,
+        classes=ImageNetInfo().label_names() if shape.classes == 1000 else numbers,
+        encoder=released.encoder_of(shape.channels),
+        size=shape.grid * decoders.PATCH,
+        shift=flow.shift_for(shape.grid**2, shape.channels),
+        prediction=flags.get("pred_type", "x"),
+    )
+    return Checkpoint(model, spec, stats, None)

@@ -1,0 +1,52 @@
+"""The terminal: flags in, progress and errors on stderr, and one line of JSON on stdout."""
+
+import json
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tyro
+from tqdm import tqdm
+
+from support import parallel
+from support.errors import UserError
+from support.parallel import RANK
+
+T = TypeVar("T")
+
+
+def run(main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: str = "--batch") -> None:
+    """Parse the flags, call `main`, and print its result. `smaller` is what to lower if memory runs out."""
+    if hasattr(config_type, "micro_batch"):
+        smaller = "--micro-batch, or pass --checkpoint-activations"
+    try:
+        config = tyro.cli(config_type, description=sys.modules[main.__module__].__doc__)
+        result = main(config)
+    except (UserError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except (MemoryError, RuntimeError) as error:  # only CUDA has an exception type for this
+        if isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error):
+            sys.exit(f"error: out of memory. Lower {smaller}")
+        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+            sys.exit(f"error: compiling failed ({str(error).strip().splitlines()[0]}). Pass --no-compile")
+        raise
+    except KeyboardInterrupt:
+        sys.exit(130)
+    parallel.leave()
+    if RANK == 0:
+        print(json.dumps(result, default=str))
+
+
+def command(module: str) -> str:
+    """What a user types to run this module. Installed, its name starts with the package's."""
+    return module.replace(".", " ") if "." in module else f"python {module}.py"
+
+
+def say(message: str) -> None:
+    if RANK == 0:
+        tqdm.write(message, file=sys.stderr)
+
+
+def progress(label: str, count: int, initial: int = 0) -> tqdm:
+    interval = 0.2 if sys.stderr.isatty() else 10  # keeps log files short
+    return tqdm(desc=label, total=count, initial=initial, disable=RANK > 0, mininterval=interval)

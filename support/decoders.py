@@ -1,0 +1,213 @@
+"""The networks from features back to pixels: the convolutional one that decode.py fits, and RAE's ViT.
+
+Each takes raw features, (B, 1+N, C), to pictures in about [0, 1], (B, 3, size, size).
+"""
+
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+
+from flow import Stats
+from model import position_table
+from support.devices import autocast
+from support.errors import reading
+from support.figures import save_sheet
+from support.files import read_tensors, write_tensors
+
+PATCH = 16  # pixels a token, each way
+FILE = "decoder.safetensors"
+
+
+@dataclass(frozen=True)
+class DecoderShape:
+    channels: int
+    grid: int
+    width: int
+    depth: int
+
+
+@dataclass(frozen=True)
+class ViTShape(DecoderShape):
+    heads: int
+    inner: int
+    overlap: bool = False  # small ViTs stored in caches and runs have it; RAE's hides its seams by itself
+
+
+class Decoder(nn.Module):
+    shape: DecoderShape
+
+    @torch.no_grad()
+    def pixels(self, features: Tensor, bf16: bool = False) -> Tensor:
+        """As 8-bit images on the CPU, (B, size, size, 3)."""
+        device = next(self.parameters()).device
+        with autocast(device, bf16):
+            image = self(features.to(device).float())
+        return (image * 255).clamp(0, 255).round().byte().permute(0, 2, 3, 1).cpu()
+
+    def save(self, path: Path, encoder: str) -> None:
+        """In half precision where that loses nothing."""
+        weights = self.state_dict()
+        weights |= {key: value.half() for key, value in weights.items() if value.half().float().equal(value)}
+        write_tensors(path, weights, {"encoder": encoder, "shape": asdict(self.shape)})
+
+    def save_reconstructions(self, path: Path, features: Tensor, pixels: Tensor) -> None:
+        save_sheet(path, [("image", pixels), ("decoded", self.pixels(features))])
+
+
+def to_unit_range(image: Tensor) -> Tensor:
+    mean, std = image.new_tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])[..., None, None]
+    return image * std + mean
+
+
+class Unfold(nn.Module):
+    """Twice the resolution: a smooth enlargement, plus detail from how a cell differs from its neighbours.
+
+    A plain pixel shuffle would stamp one pattern on every cell of a flat area, and so draw a grid.
+    """
+
+    def __init__(self, inputs: int, outputs: int, kernel: int) -> None:
+        super().__init__()
+        self.smooth = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2)
+        self.detail = nn.Conv2d(inputs, 4 * outputs, kernel, padding=kernel // 2, bias=False)
+
+    def forward(self, h: Tensor) -> Tensor:
+        contrast = h - F.avg_pool2d(F.pad(h, (1, 1, 1, 1), "replicate"), 3, stride=1)
+        smooth = F.interpolate(self.smooth(h), scale_factor=2, mode="bilinear")
+        return smooth + F.pixel_shuffle(self.detail(contrast), 2)
+
+
+class Grain(nn.Module):
+    """Noise to make texture from. It is fixed after the fit, so the same features give the same picture."""
+
+    noise: Tensor
+
+    def __init__(self, channels: int, side: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(0.05 * torch.randn(channels, 4))
+        self.register_buffer("noise", torch.randn(side, side, 4))
+
+    def forward(self, h: Tensor) -> Tensor:
+        noise = torch.randn(len(h), *h.shape[2:], 4, device=h.device) if self.training else self.noise[None]
+        return h + F.linear(noise, self.weight).permute(0, 3, 1, 2)
+
+
+class Residual(nn.Module):
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.first = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second = nn.Conv2d(channels, channels, 3, padding=1)
+        self.second.weight.data *= 0.1
+
+    def forward(self, h: Tensor) -> Tensor:
+        return h + self.second(F.silu(self.first(F.silu(h))))
+
+
+class ConvDecoder(Decoder):
+    """A few ViT blocks lay the picture out, and convolutions paint it."""
+
+    mean: Tensor
+    var: Tensor
+
+    def __init__(self, shape: DecoderShape) -> None:
+        super().__init__()
+        self.shape = shape
+        C, G, D = shape.channels, shape.grid, shape.width
+        self.register_buffer("mean", torch.zeros(1 + G * G, C))  # the fit puts the cache's statistics here
+        self.register_buffer("var", torch.ones(1 + G * G, C))
+        self.embed = nn.Linear(C, D)
+        self.embed_cls = nn.Linear(C, D)
+        self.positions = nn.Parameter(0.1 * torch.randn(1, 1 + G * G, D))
+        self.blocks = nn.Sequential(*(Block(D, D // 32, 2) for _ in range(shape.depth)), nn.LayerNorm(D))
+        self.convolutions = nn.Sequential(
+            Unfold(D, D // 2, kernel=1),
+            Grain(D // 2, 2 * G),
+            Residual(D // 2),
+            nn.Upsample(scale_factor=2),
+            nn.Conv2d(D // 2, D // 4, 3, padding=1),
+            Grain(D // 4, 4 * G),
+            Residual(D // 4),
+            nn.Upsample(scale_factor=2),
+            nn.Conv2d(D // 4, D // 8, 3, padding=1),
+            Grain(D // 8, 8 * G),
+            nn.SiLU(),
+            Unfold(D // 8, 3, kernel=3),
+        )
+
+    def layout(self, features: Tensor) -> Tensor:
+        """One vector for each patch, (B, D, G, G)."""
+        x = Stats(self.mean, self.var).standardize(features)
+        h = self.blocks(self.embed(x) + self.embed_cls(x[:, :1]) / 2 + self.positions)
+        return h[:, 1:].unflatten(1, (self.shape.grid, -1)).permute(0, 3, 1, 2)
+
+    def paint(self, layout: Tensor) -> Tensor:
+        """The pixels of a layout or, during the fit, of any window of it."""
+        return to_unit_range(self.convolutions(layout.contiguous(memory_format=torch.channels_last)).float())
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.paint(self.layout(features))
+
+
+class ViTDecoder(Decoder):
+    shape: ViTShape
+    positions: Tensor
+
+    def __init__(self, shape: ViTShape) -> None:
+        super().__init__()
+        self.shape = shape
+        norm: Any = partial(nn.LayerNorm, eps=1e-12)
+        ratio = (shape.inner + 0.5) / shape.width  # timm rounds down
+        self.embed = nn.Linear(shape.channels, shape.width)
+        self.cls = nn.Parameter(torch.zeros(1, 1, shape.width))
+        self.register_buffer("positions", position_table(shape.grid, shape.width))
+        block = partial(Block, shape.width, shape.heads, ratio, qkv_bias=True, norm_layer=norm)
+        self.blocks = nn.Sequential(*(block() for _ in range(shape.depth)))
+        self.norm = norm(shape.width)
+        self.head = nn.Linear(shape.width, PATCH * PATCH * 3)
+
+    def forward(self, features: Tensor) -> Tensor:
+        """The features' [CLS] is unused."""
+        B, G = len(features), self.shape.grid
+        h = torch.cat([self.cls.expand(B, -1, -1), self.embed(features[:, 1:])], dim=1) + self.positions
+        tiles = self.head(self.norm(self.blocks(h))[:, 1:]).float()
+        tiles = tiles.view(B, G, G, PATCH, PATCH, 3).permute(0, 5, 1, 3, 2, 4)  # (B, 3, G, PATCH, G, PATCH)
+        image = tiles.reshape(B, 3, G * PATCH, G * PATCH)
+        if self.shape.overlap:
+            blend = blend_matrix(G).to(image.device)
+            image = (blend @ image @ blend.T).float()
+        return to_unit_range(image)
+
+
+def blend_matrix(grid: int) -> Tensor:
+    """Along one axis: stretch each tile to twice its size, and cross-fade it with its neighbours.
+
+    No pixel then lies on a border between two tokens. That costs the finest detail, and leaves no seams.
+    """
+    fade = torch.sin(torch.pi * (torch.arange(PATCH) + 0.5) / PATCH) ** 2
+    index = torch.arange(grid * PATCH)
+    place = index // PATCH * (PATCH // 2) + index % PATCH - PATCH // 4  # in a picture of half the size
+    weights = (torch.arange(grid * PATCH // 2)[:, None] == place) * fade.repeat(grid)
+    weights = weights / weights.sum(dim=1, keepdim=True)
+    return F.interpolate(weights[None, None], scale_factor=(2, 1), mode="bicubic")[0, 0]
+
+
+def from_weights(shape: DecoderShape, weights: dict[str, Tensor]) -> Decoder:
+    with torch.device("meta"):
+        decoder = ViTDecoder(shape) if isinstance(shape, ViTShape) else ConvDecoder(shape)
+    decoder.load_state_dict(weights, assign=True)
+    return decoder.eval()
+
+
+def load(path: Path) -> tuple[Decoder, str]:
+    """A stored decoder, and the name of the encoder whose features it reads."""
+    stored, info = read_tensors(path)
+    weights = {key: value.float() for key, value in stored.items()}
+    with reading(path, "a decoder from decode.py"):
+        shape = ViTShape(**info["shape"]) if "heads" in info["shape"] else DecoderShape(**info["shape"])
+        return from_weights(shape, weights), info["encoder"]

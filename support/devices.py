@@ -1,0 +1,62 @@
+"""Choosing the device, and what it can do."""
+
+import ctypes
+import os
+import platform
+
+import torch
+from torch import Tensor
+
+from support import parallel
+from support.errors import require
+
+
+def best() -> torch.device:
+    if chosen := os.environ.get("NANORIT_DEVICE"):
+        return torch.device(chosen)
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if torch.backends.mps.is_available() and parallel.WORLD == 1 else "cpu")
+
+
+def setup() -> torch.device:
+    """For a script, which owns its process: take a device and, under torchrun, join the other processes."""
+    keep_freed_memory()
+    device = best()
+    if device.type == "cuda":
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", device.index or 0)))
+        gpus = torch.cuda.device_count()
+        require(device.index < gpus, f"this machine has {gpus} GPU(s). Lower --nproc_per_node")
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.allow_tf32 = False  # where we say float32, we mean it
+    parallel.join(device)
+    return device
+
+
+def keep_freed_memory() -> None:
+    """Or glibc returns each large tensor to the kernel, which has to zero it again for the next step."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(-3, 2**28)  # M_MMAP_THRESHOLD
+        ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+
+
+def has_bf16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is many times slower than float32."""
+    if device.type == "cpu":
+        return any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16"))
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+
+
+def compiles_by_default() -> bool:
+    """On CUDA cards that Triton supports."""
+    return best().type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8
+
+
+def autocast(device: torch.device, enabled: bool = True) -> torch.autocast:
+    """bfloat16 on devices that have it, float32 elsewhere."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=enabled and has_bf16(device))
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Without making the host wait for a CUDA card. Elsewhere that would not be safe."""
+    return tensor.to(device, non_blocking=device.type == "cuda")

@@ -1,0 +1,55 @@
+"""A cache's features beside the pixels that they came from, for fitting a decoder."""
+
+import math
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from support.cache import Cache
+from support.errors import require
+from support.images import Images, spread
+
+POOL_BYTES = 2**27  # of pixels in memory at once
+
+
+class Pairs:
+    """A large folder is dealt into lots, and one lot is in memory at a time."""
+
+    def __init__(self, cache: Cache, source: Path | None, batch: int) -> None:
+        """`source` is where the cache's images are, if they have moved."""
+        source = source or Path(cache.info["source"])
+        require(source.exists(), f"{source} does not exist. Say where the cache's images are with --images")
+        self.cache = cache
+        self.images = Images(source)
+        self.batch = batch
+        capacity = max(POOL_BYTES // (3 * cache.size**2), 4)
+        self.lots = math.ceil(len(self.images) / capacity)
+        self.steps_a_lot = math.ceil(len(self.images) / self.lots / batch)  # one pass
+        self.load(0)
+        held_out = spread(len(self.rows), min(len(self.rows) // 20 + 1, 256))
+        self.held_rows = self.rows[held_out]
+        self.held_pixels = self.pixels[held_out]
+
+    def load(self, lot: int) -> None:
+        self.lot = lot
+        _, pixels = self.images.read(range(lot, len(self.images), self.lots), self.cache.size)
+        self.rows, self.pixels = self.cache.find(pixels)
+        found = f"found {len(self.rows)} in {self.images.path}"
+        require(len(self.rows) >= 2, f"a fit needs at least 2 of the cache's images, and {found}")
+
+    def draw(self, step: int) -> tuple[Tensor, Tensor]:
+        """Raw features, and targets in [0, 1], (B, 3, size, size)."""
+        lot = step // self.steps_a_lot % self.lots
+        if lot != self.lot:
+            self.load(lot)
+        rng = np.random.default_rng(step)
+        chosen = rng.choice(np.flatnonzero(~np.isin(self.rows, self.held_rows)), self.batch)
+        mirrored = bool(rng.integers(self.cache.views))
+        target = self.pixels[chosen].permute(0, 3, 1, 2) / 255
+        return self.cache.read(self.rows[chosen], mirrored).float(), target.flip(3) if mirrored else target
+
+    def held_out(self, most: int = 256) -> tuple[Tensor, Tensor]:
+        """Raw features, and 8-bit pixels."""
+        chosen = spread(len(self.held_rows), most)
+        return self.cache.read(self.held_rows[chosen]), self.held_pixels[chosen]

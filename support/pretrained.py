@@ -1,0 +1,105 @@
+"""Other people's frozen networks: any timm model, the FID's Inception, and Stable Diffusion's VAE."""
+
+import io
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import timm
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from support import download, released
+from support.errors import reading, require
+
+# 8-bit images to "pool", and with Inception to "spatial" and "logits" too.
+Extractor = Callable[[Tensor], dict[str, Tensor]]
+FIDELITY = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0"
+INCEPTION_URL = f"{FIDELITY}/weights-inception-2015-12-05-6726825d.pth"
+INCEPTION_SHA256 = "6726825d"
+VAE = "stabilityai/sd-vae-ft-mse"
+
+
+def outline(name: str) -> Any:
+    """A timm model without weights, to look at before anything is downloaded."""
+    with torch.device("meta"):
+        return timm.create_model(name)
+
+
+def frozen(name: str, weights: Path | None = None, **options: Any) -> Any:
+    """A timm model without its classifier."""
+    if weights is None:
+        empty = outline(name)
+        size = f"{sum(parameter.nbytes for parameter in empty.parameters()) / 1e6:.0f} MB"
+        weights = download.from_hub(empty.pretrained_cfg["hf_hub_id"], "model.safetensors", size)
+    source = {"file": weights, "custom_load": False}  # AugReg's loader would expect JAX's format
+    with reading(weights, f"the weights of {name}"):
+        model = timm.create_model(name, True, pretrained_cfg_overlay=source, num_classes=0, **options)
+    return model.eval().requires_grad_(False)
+
+
+def normalize(image: Tensor, model: Any) -> Tensor:
+    """Pictures in [0, 1], (B, 3, height, width), to the scale that this timm model was trained on."""
+    mean, std = (image.new_tensor(model.pretrained_cfg[key])[:, None, None] for key in ("mean", "std"))
+    return (image - mean) / std
+
+
+def full_name(name: str) -> str:
+    """resnet50 and resnet50.a1_in1k are one network. Empty if timm has no such weights."""
+    architecture = name.partition(".")[0]
+    settings = timm.get_pretrained_cfg(architecture)
+    if name == architecture and settings:
+        name = f"{architecture}.{settings.tag}"
+    return name if name in timm.list_pretrained(f"{architecture}.*") else ""
+
+
+def pooled(name: str, weights: Path | None, device: torch.device) -> Extractor:
+    """A timm model's features of the whole picture, resized to its input."""
+    model = frozen(name, weights).to(device)
+
+    def extract(pixels: Tensor) -> dict[str, Tensor]:
+        image = pixels.to(device).permute(0, 3, 1, 2) / 255
+        image = F.interpolate(image, model.pretrained_cfg["input_size"][1:], mode="bicubic", antialias=True)
+        return {"pool": model(normalize(image, model))}
+
+    return extract
+
+
+def inception(weights: Path | None, device: torch.device) -> Extractor:
+    from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+
+    advice = "Get the file elsewhere and pass --weights PATH, or score with --features dinov2-b"
+    weights = weights or download.from_url(INCEPTION_URL, "96 MB", advice, INCEPTION_SHA256)
+    with reading(weights, "Inception weights"):
+        clean = io.BytesIO()  # torch-fidelity would run any code in the file, so it gets just the tensors
+        torch.save(released.unpickle(weights, mmap=False), clean)
+        clean.seek(0)
+        net = FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"], clean)
+    net.to(device)
+    mixed_6: list[Tensor] = []  # TensorFlow's mixed_6/conv
+    net.Mixed_6d.branch1x1.register_forward_hook(lambda _, __, output: mixed_6.append(output))
+
+    def extract(pixels: Tensor) -> dict[str, Tensor]:
+        pool, logits = net(pixels.to(device).permute(0, 3, 1, 2))
+        spatial = mixed_6.pop()[:, :7].permute(0, 2, 3, 1).flatten(1)
+        return {"pool": pool, "logits": logits, "spatial": spatial}
+
+    return extract
+
+
+def sd_vae(device: torch.device) -> Callable[[Tensor], Tensor]:
+    """8-bit images to the posterior's mean, scaled as latent diffusion sees it."""
+    require(find_spec("diffusers"), "the sd-vae space needs `pip install diffusers`")
+    from diffusers import AutoencoderKL
+
+    download.from_hub(VAE, "config.json", "1 kB")
+    weights = download.from_hub(VAE, "diffusion_pytorch_model.safetensors", "335 MB")
+    vae = AutoencoderKL.from_pretrained(weights.parent, low_cpu_mem_usage=False).to(device)
+
+    def embed(pixels: Tensor) -> Tensor:
+        image = pixels.to(device).permute(0, 3, 1, 2) / 127.5 - 1
+        return vae.encode(image).latent_dist.mean * vae.config.scaling_factor
+
+    return embed

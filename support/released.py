@@ -1,0 +1,169 @@
+"""The published weights: where they live, and how the official files map onto our modules."""
+
+import argparse
+import math
+import pickle
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flow import Stats
+from model import RiT, Shape, position_table
+from support import decoders, download
+from support.cli import say
+from support.decoders import Decoder, ViTShape
+from support.errors import UserError, reading, require
+
+GITHUB = "https://raw.githubusercontent.com/lezhang7/RiT/08a2022adeb5784d9cddd6a8be807eb3b2b556c7"
+STATS_URL = f"{GITHUB}/stats/RAE_DINOv2_small/normalization_stats.pt"
+STATS_SHA256 = "9bd23f71922b1448f5a06d9769decd49a8eac9fbb6d0b3d70321e621d9cb3607"
+RAE = "nyu-visionx/RAE-collections"
+DECODERS = {  # (encoder, size): a file of that repository
+    ("dinov2-s", 256): "decoders/dinov2/wReg_small/ViTXL_n08/model.pt",
+    ("dinov2-b", 256): "decoders/dinov2/wReg_base/ViTXL_n08/model.pt",
+}
+DECODER_HEADS = {1152: 16, 48: 4}  # by width, since no shape shows it: ViT-XL, and the tests' miniature
+WEIGHT_SETS = {"ema": "model_ema1", "ema2": "model_ema2", "raw": "model"}
+ADVICE = "Get the file elsewhere and pass {}, or try `python demo.py`, which needs no released weights"
+
+RIT_NAMES = {  # applied in order
+    "net.": "",
+    "pos_embed": "positions",
+    "in_context_posemb": "context",
+    "t_embedder.mlp": "time",
+    "y_embedder.embedding_table.weight": "labels",
+    "x_embedder.proj": "patch_in",
+    "cls_projectors": "cls_in",
+    "mlp.w12": "mlp.up",
+    "mlp.w3": "mlp.down",
+    "adaLN_modulation.1": "modulation",
+    "final_layer.norm_final": "norm",
+    "final_layer.linear_cls": "cls_out",
+    "final_layer.linear": "patch_out",
+    "final_layer.": "",
+}
+DECODER_NAMES = {
+    "decoder_pos_embed": "positions",
+    "trainable_cls_token": "cls",
+    "decoder_layers": "blocks",
+    "decoder_pred": "head",
+    "decoder_": "",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+    "attention.attention": "attn",
+    "attention.output.dense": "attn.proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+}
+
+
+def unpickle(path: Path, mmap: bool = True) -> Any:
+    """Tensors and plain data only. Mapped, so a tensor that nobody uses is never read."""
+    try:
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
+    except pickle.UnpicklingError as error:
+        names = ", ".join(re.findall(r"GLOBAL (\S+)", str(error))) or "unknown ones"
+        cause = f"it holds pickled objects that could run code ({names})"
+        raise UserError(f"refusing {path}: {cause}") from error
+
+
+def rename(weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tensor]:
+    renamed = {}
+    for key, tensor in weights.items():
+        for theirs, ours in names.items():
+            key = key.replace(theirs, ours)
+        renamed[key] = tensor.detach().float()
+    return renamed
+
+
+def convert_rit(official: dict[str, Tensor]) -> RiT:
+    """The shapes tell the architecture; the stored flags cannot be trusted to."""
+    weights = rename(official, RIT_NAMES)
+    weights["patch_in.weight"] = weights["patch_in.weight"].flatten(1)  # stored as a 1x1 convolution
+    width, channels = weights["patch_in.weight"].shape
+    depth = sum(key.endswith("norm1.weight") for key in weights)
+    shape = Shape(
+        channels=channels,
+        grid=math.isqrt(weights["positions"].shape[1]),
+        classes=len(weights["labels"]) - 1,
+        depth=depth,
+        width=width,
+        heads=width // len(weights["blocks.0.attn.q_norm.weight"]),
+        context=weights["context"].shape[1],
+        context_start=8 if depth == 28 else depth // 3,  # stored nowhere; true of every official size
+        cls="cls_in.weight" in weights,
+    )
+    return RiT.from_weights(shape, weights)
+
+
+def convert_decoder(official: dict[str, Tensor], grid: int) -> Decoder:
+    weights = rename(official, DECODER_NAMES)
+    for key in [key for key in weights if ".query." in key]:
+        parts = [weights.pop(key.replace("query", part)) for part in ("query", "key", "value")]
+        weights[key.replace("query", "qkv")] = torch.cat(parts)
+    width, channels = weights["embed.weight"].shape
+    require(width in DECODER_HEADS, f"the head count of an RAE decoder of width {width} is unknown")
+    weights.setdefault("cls", torch.zeros(1, 1, width))  # as the official loader does
+    weights.setdefault("positions", position_table(grid, width))
+    depth = sum(key.endswith("norm1.weight") for key in weights)
+    inner = len(weights["blocks.0.mlp.fc1.bias"])
+    grid = math.isqrt(weights["positions"].shape[1])
+    shape = ViTShape(channels, grid, width, depth, DECODER_HEADS[width], inner)
+    return decoders.from_weights(shape, weights)
+
+
+def read_rit(path: Path | None, weights: str) -> tuple[RiT, dict[str, Any]]:
+    """The model, and the flags it was trained with. No path means the released RiT-XL."""
+    advice = ADVICE.format("its path")
+    path = path or download.from_hub("le723z/RiT", "checkpoint-last.pth", "about 13.5 GB", advice)
+    with reading(path, "an official RiT checkpoint"):
+        stored = unpickle(path)
+        return convert_rit(stored[WEIGHT_SETS[weights]]), vars(stored.get("args", argparse.Namespace()))
+
+
+def read_stats(path: Path | None) -> Stats:
+    path = path or download.from_url(STATS_URL, "0.8 MB", ADVICE.format("--stats PATH"), STATS_SHA256)
+    with reading(path, "official feature statistics"):
+        stored = unpickle(path, mmap=False)
+        mean = torch.cat([stored["mean_cls_token"], stored["mean"].flatten(1).T])
+        var = torch.cat([stored["var_cls_token"], stored["var"].flatten(1).T])
+        return Stats(mean, var)
+
+
+def read_decoder(path: Path | None, encoder: str, size: int) -> Decoder:
+    """The decoder at `path`, ours or RAE's, or else the released one for these features."""
+    if path is None:
+        advice = "Fit one with decode.py, then pass --decoder CACHE/decoder.safetensors"
+        require((encoder, size) in DECODERS, f"no decoder is released for {encoder} at size {size}. {advice}")
+        advice = ADVICE.format("--decoder PATH, or fit a small one with decode.py")
+        path = download.from_hub(RAE, DECODERS[encoder, size], "about 1.7 GB", advice)
+    if path.suffix == ".safetensors":
+        decoder, made_for = decoders.load(path)
+    else:
+        with reading(path, "an RAE decoder"):
+            decoder = convert_decoder(unpickle(path), size // decoders.PATCH)
+        made_for = encoder_of(decoder.shape.channels)
+    side = decoder.shape.grid * decoders.PATCH
+    mismatch = f"{path} decodes {made_for} at size {side}, not {encoder} at {size}"
+    require((made_for, side) == (encoder, size), mismatch)
+    return decoder
+
+
+def find_decoder(path: Path | None, encoder: str, size: int, purpose: str) -> Decoder | None:
+    """For work that can go on without pictures: only a decoder that was asked for by path has to load."""
+    try:
+        return read_decoder(path, encoder, size)
+    except UserError as error:
+        if path:
+            raise
+        say(f"no {purpose}: {error}")
+        return None
+
+
+def encoder_of(channels: int) -> str:
+    """Official files do not name their encoder."""
+    return {384: "dinov2-s", 768: "dinov2-b"}.get(channels, f"an encoder of width {channels}")

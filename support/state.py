@@ -1,0 +1,47 @@
+"""Everything that a training step changes, and how it maps onto a checkpoint's tensors."""
+
+import copy
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from support.checkpoint import Checkpoint
+from support.errors import reading, require
+from support.files import read_metadata, read_tensors
+from support.optimizer import Optimizer
+from support.parallel import data_parallel
+
+
+class State:
+    def __init__(
+        self, start: Checkpoint, optimizer: Optimizer, averages: Iterable[str], compile: bool
+    ) -> None:
+        self.model = start.model
+        self.spec = start.spec
+        self.stats = start.stats
+        self.device = start.device
+        self.optimizer = optimizer
+        self.averages = {name: copy.deepcopy(self.model).requires_grad_(False) for name in averages}
+        self.step = 0  # how many have been taken
+        if compile:
+            self.model.compile_blocks()
+        self.net = data_parallel(self.model)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """On the CPU, with names such as raw.labels, ema.labels and adam.labels.exp_avg."""
+        tensors = nn.ModuleDict({"raw": self.model, **self.averages}).state_dict()
+        tensors |= {f"adam.{name}": value for name, value in self.optimizer.tensors().items()}
+        return {key: value.cpu() for key, value in tensors.items()}
+
+    def restore(self, path: Path) -> dict[str, Any]:
+        """Load saved `tensors`, a part at a time to spare memory. Returns the record saved with them."""
+        with reading(path, "this run's checkpoint"):
+            self.step = read_metadata(path)["step"]
+            for name, net in {"raw": self.model, **self.averages}.items():
+                net.load_state_dict(read_tensors(path, f"{name}.")[0])
+            moments, record = read_tensors(path, "adam.")
+            require(record["step"] == self.step, f"another job is still saving to {path}. Stop it first")
+            self.optimizer.restore(moments)
+        return record

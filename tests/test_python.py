@@ -1,0 +1,115 @@
+"""`import nanorit`."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import OFFICIAL, ROOT, TINY, TINY_DECODER, TINY_STATS, call, contents
+from PIL import Image
+
+import nanorit
+import sample
+import train
+from support.cache import Cache
+from support.checkpoint import STATE
+
+STORED = ROOT / "tests/stored"
+
+
+@pytest.fixture
+def tiny():
+    return nanorit.load(TINY, decoder=TINY_DECODER, stats=str(TINY_STATS))
+
+
+def written(result):
+    paths = sorted(result["out"].glob("images/*/*.png"), key=lambda path: path.name)
+    return np.stack([Image.open(path) for path in paths])
+
+
+@pytest.mark.parametrize("solver", ["heun", "geork2"])
+def test_it_draws_the_scripts_pictures(tiny, solver):
+    flags = "--classes", 4, 9, "--num", 5, "--steps", 3, "--seed", 7, "--batch", 2, "--solver", solver
+    pictures = tiny.sample(["4", 9], num=5, steps=3, seed=7, batch=2, solver=solver)
+    assert np.array_equal(np.stack(pictures), written(call(sample, *OFFICIAL, *flags)))
+
+
+def test_one_class_needs_no_list():
+    rit = nanorit.load(STORED / "run")
+    assert rit.sample("birch", num=1) == rit.sample(1, num=1) != rit.sample(["ash"], num=1)
+
+
+def test_it_encodes_what_the_cache_holds(pipeline):
+    rit, cache = nanorit.load(pipeline / "run"), Cache(pipeline / "cache")
+    first, second = sorted((pipeline / "photos").glob("*/*.png"))[:2]
+    with Image.open(second) as image:
+        x = rit.encode([str(first), image], batch=1)
+        assert image.getpixel((0, 0))  # the caller's picture is still open
+    torch.testing.assert_close(
+        rit.loaded.stats.restore(x), cache.read(np.arange(2)).float(), atol=0.01, rtol=0
+    )
+    assert torch.equal(rit.encode(first), x[:1])
+
+
+@pytest.mark.parametrize("solver", [*sample.SOLVERS, "geork2"])
+def test_a_variation_goes_from_a_fresh_sample_to_the_picture_itself(pipeline, solver):
+    rit, photo = nanorit.load(STORED / "run"), pipeline / "photos/cats/000.png"
+    settings = {"num": 2, "steps": 6, "solver": solver, "bf16": False}
+    assert rit.vary(photo, "ash", t=0, **settings) == rit.sample("ash", **settings)
+    itself = np.array(rit.decode(rit.encode(photo), bf16=False)[0], float)
+    gaps = [
+        np.abs(np.stack(rit.vary(photo, "ash", t, **settings)) - itself).mean() for t in (0, 0.99, 0.9999)
+    ]
+    assert gaps[0] > gaps[1] > gaps[2] and gaps[2] < 0.5
+
+
+def test_a_later_start_keeps_the_rest_of_the_grid():
+    assert sample.time_grid("uniform", 4, 1, start=0.3) == [0.3, 0.5, 0.75, 1]
+    assert sample.time_grid("uniform", 4, 1, start=0.499) == [0.499, 0.75, 1]  # never a tiny first step
+    assert sample.time_grid("uniform", 4, 1, start=0.99) == [0.99, 1]
+
+
+def test_a_saved_run_is_small_samples_alike_and_fine_tunes():
+    shutil.copytree(STORED / "cache", "cache")
+    nanorit.load(STORED / "run").save("small")
+    assert Path("small", STATE).stat().st_size < 0.21 * (STORED / "run" / STATE).stat().st_size
+    ours, theirs = (written(call(sample, "--ckpt", run, "--steps", 3)) for run in ("small", STORED / "run"))
+    assert np.array_equal(ours, theirs)
+    flags = "--batch", 4, "--steps", 2, "--init-from"
+    assert (
+        call(train, *flags, "small")["loss"] == call(train, *flags, STORED / "run", "--out", "other")["loss"]
+    )
+
+    before = contents(Path("small"))
+    for refused, cause in (
+        (lambda: call(train, "--out", "small"), "--init-from"),
+        (lambda: nanorit.load("small", weights="raw"), "only ema"),
+        (lambda: nanorit.load("out/run").save("small"), "exists"),
+    ):
+        with pytest.raises(nanorit.UserError, match=cause):
+            refused()
+    assert contents(Path("small")) == before
+
+
+def test_an_official_checkpoint_saves_as_a_whole_run(tiny):
+    tiny.save("run")
+    assert nanorit.load("run").sample(num=2, steps=2) == tiny.sample(num=2, steps=2)
+
+
+@pytest.mark.parametrize(
+    "use, cause",
+    [
+        (lambda rit: rit.sample("cow"), "unknown class"),
+        (lambda rit: rit.sample(steps=0), "steps must be"),
+        (lambda rit: rit.vary("any.png", t=1), "below 1"),
+        (lambda rit: rit.encode("nowhere.png"), "does not exist"),
+        (lambda rit: rit.encode([TINY]), "cannot read"),
+        (lambda rit: rit.encode([]), "no pictures"),
+        (lambda rit: rit.decode(torch.zeros(17, 24)), r"shape \(B, 17, 24\)"),
+        (lambda rit: nanorit.load(TINY, weights="best"), "not one of"),
+    ],
+)
+def test_bad_input_names_its_cause(tiny, use, cause):
+    with pytest.raises(nanorit.UserError, match=cause):
+        use(tiny)
