@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
 from support import cli, decoders, devices, pretrained, released
@@ -19,7 +20,7 @@ from support.errors import require, require_at_least
 from support.images import Images, spread
 from support.parallel import RANK, WORLD, barrier
 
-ENCODERS = {  # any timm ViT with a class token
+ENCODERS = {  # any plain timm ViT with a class token
     "dinov2-s": "vit_small_patch14_reg4_dinov2.lvd142m",
     "dinov2-b": "vit_base_patch14_reg4_dinov2.lvd142m",
 }
@@ -55,6 +56,7 @@ class Encoder(nn.Module):
         outline = pretrained.outline(ENCODERS[name])
         has_cls = getattr(outline, "cls_token", None) is not None
         require(has_cls, f"{ENCODERS[name]} has no class token, which RiT needs as [CLS]")
+        require(isinstance(outline.patch_embed, PatchEmbed), f"{ENCODERS[name]} is not a plain ViT")
         # One of the encoder's patches for each token: DINOv2 has 14 pixels, so it sees 256 as 224.
         self.side = size // PATCH * outline.patch_embed.patch_size[0]
         self.vit = pretrained.frozen(ENCODERS[name], weights, img_size=self.side)

@@ -198,8 +198,11 @@ def choose_pairs(images: Images, count: int, size: int) -> tuple[list[Tensor], l
     require(len(paired), "interpolation needs a class with at least 2 images. --pairs 0 leaves it out")
     classes = labels[rng.choice(paired, count)]
     within = [rng.choice(np.flatnonzero(labels == y), 2, replace=False) for y in classes]
-    firsts = rng.choice(len(images), 3)
-    across = [(i, rng.choice(np.flatnonzero((labels != labels[i]) | (labels.max() == 0)))) for i in firsts]
+    across = []
+    for first in rng.choice(len(images), 3):
+        # With a single class, any other image will do.
+        others = np.flatnonzero(labels != labels[first]) if labels.any() else len(images)
+        across.append((first, rng.choice(others)))
     pixels = dict(zip(*images.read(np.unique([*within, *across]), size), strict=True))
 
     def readable(pairs: list[Any]) -> list[Tensor]:

@@ -1,14 +1,18 @@
 """What `import nanorit` gives (docs/python.md), and the installed command, as in `nanorit demo`."""
 
+import os
 import sys
 from collections.abc import Iterable
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.backends import cudnn
 
 import decode
 import demo
@@ -40,10 +44,29 @@ def load(
     device: str | torch.device | None = None,
 ) -> "Pipeline":
     """A run, an official .pth, or "rit-xl". `weights`, `decoder` and `stats` are as in sample.py."""
-    loaded = checkpoint.load(str(name), weights, Path(stats) if stats else None)
-    path = decoder or loaded.decoder
-    loaded.decoder = Path(path).absolute() if path else None
+    loaded = checkpoint.load(os.path.expanduser(name), weights, Path(stats).expanduser() if stats else None)
+    if path := decoder or loaded.decoder:
+        loaded.decoder = Path(path).expanduser().absolute()
+        require(loaded.decoder.exists(), f"{path} does not exist (expected a decoder)")
     return Pipeline(loaded.to(torch.device(device or devices.best())))
+
+
+def plain(value: Any) -> Any:
+    """Python's own numbers and lists, in place of NumPy's and torch's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def settings_for(classes: Classes, options: dict[str, Any]) -> Settings:
+    known = [field.name for field in fields(Settings)]
+    values = {name: plain(value) for name, value in options.items()}
+    for name, value in values.items():
+        require(name in known, f"unknown setting '{name}'. Choose from {', '.join(known)}")
+        if name in ("num", "steps", "seed", "batch"):
+            require(isinstance(value, int), f"{name} must be a whole number, not {value}")
+    names = [classes] if isinstance(plain(classes), str | int) else plain(classes)
+    settings = Settings(tuple(str(plain(name)) for name in names), **values)
+    settings.check()
+    return settings
 
 
 class Pipeline:
@@ -52,7 +75,7 @@ class Pipeline:
     def __init__(self, loaded: Checkpoint) -> None:
         self.loaded = loaded
         self.spec = loaded.spec
-        self.classes = loaded.spec.classes
+        self.classes = tuple(loaded.spec.classes)
 
     @cached_property
     def encoder(self) -> Encoder:
@@ -65,15 +88,16 @@ class Pipeline:
 
     def sample(self, classes: Classes = (), **settings: Any) -> list[Image.Image]:
         """The pictures that sample.py draws. Its flags are keywords: `num=8, steps=10, seed=0`."""
-        return self._draw(classes, settings)
+        return self._draw(settings_for(classes, settings))
 
     def vary(
         self, picture: Picture, classes: Classes = (), t: float = 0.2, **settings: Any
     ) -> list[Image.Image]:
         """Noise a picture back to time t, and solve from there. The larger t, the more of it stays."""
         require(0 <= t < 1, f"t must be at least 0 and below 1, not {t}")
-        return self._draw(classes, settings, self.encode([picture]), t)
+        return self._draw(settings_for(classes, settings), self.encode([picture]), t)
 
+    @cudnn.flags(enabled=True, allow_tf32=False)  # as in the scripts
     def encode(self, pictures: Iterable[Picture] | Picture, batch: int = 16) -> Tensor:
         """Pictures of any size, cropped as in training, to standardised features: (B, 1+N, C) on the CPU."""
         if isinstance(pictures, Picture):
@@ -83,8 +107,10 @@ class Pipeline:
         parts = torch.stack(crops).split(batch)
         return torch.cat([self.loaded.stats.standardize(self.encoder(part)).cpu() for part in parts])
 
-    def decode(self, x: Tensor, batch: int = 16, bf16: bool = True) -> list[Image.Image]:
+    @cudnn.flags(enabled=True, allow_tf32=False)
+    def decode(self, x: Tensor | np.ndarray, batch: int = 16, bf16: bool = True) -> list[Image.Image]:
         """Standardised features, (B, 1+N, C), to pictures."""
+        x = torch.as_tensor(x)
         stats = self.loaded.stats
         tokens, channels = stats.mean.shape
         needed = f"features must have shape (B, {tokens}, {channels})"
@@ -94,15 +120,11 @@ class Pipeline:
 
     def save(self, folder: str | Path) -> None:
         """A run with only what sampling and fine-tuning need: one set of weights, and no optimiser."""
-        checkpoint.export(Path(folder), self.loaded, self.decoder if self.loaded.decoder else None)
+        decoder = self.decoder if self.loaded.decoder else None  # the released one is not copied
+        checkpoint.export(Path(folder).expanduser(), self.loaded, decoder)
 
-    def _draw(
-        self, classes: Classes, options: dict[str, Any], source: Tensor | None = None, t: float = 0.0
-    ) -> list[Image.Image]:
-        names = classes if isinstance(classes, Iterable) and not isinstance(classes, str) else [classes]
-        settings = Settings(tuple(map(str, names)), **options)
-        settings.check()
-        labels = choose_labels(settings.classes, settings.num, self.classes)
+    def _draw(self, settings: Settings, source: Tensor | None = None, t: float = 0.0) -> list[Image.Image]:
+        labels = choose_labels(settings.classes, settings.num, self.spec.classes)
         pictures = []
         for indices in torch.arange(len(labels)).split(settings.batch):
             x, _ = sample.draw(self.loaded, indices.tolist(), labels, settings, source, t)

@@ -257,9 +257,11 @@ def main(config: Config) -> dict[str, Any]:
     )
     if config.compile:
         loaded.model.compile_blocks()
-    source = config.decoder or loaded.decoder, spec.encoder, spec.size
-    optional = config.latents and not config.npz
-    decoder = released.find_decoder(*source, "pictures") if optional else released.read_decoder(*source)
+    path = config.decoder or loaded.decoder
+    if config.latents and not config.npz:  # then the pictures are optional
+        decoder = released.find_decoder(path, spec.encoder, spec.size, "pictures")
+    else:
+        decoder = released.read_decoder(path, spec.encoder, spec.size)
     decoder = decoder.to(device) if decoder else None
 
     start = time.perf_counter()

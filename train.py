@@ -28,7 +28,8 @@ from support.decoders import PATCH
 from support.devices import autocast, send
 from support.errors import flag, require, require_at_least
 from support.memory import fitting_micro_batch
-from support.monitor import Meter, Monitor, validation_loss
+from support.meter import Meter
+from support.monitor import Monitor, validation_loss
 from support.optimizer import Optimizer, lr_factor
 from support.parallel import WORLD, sync_gradients
 from support.run import Run
@@ -102,7 +103,7 @@ def update(state: State, batches: list[Batch], lr_share: float, config: Config, 
     cls_weight = config.cls_weight if spec.shape.cls else 0
     for batch in batches:
         x = state.stats.standardize(send(batch.features, state.device))  # (B, 1+N, C), Sec. 3.1
-        y = send(batch.y, state.device)  # (B,)
+        y = send(batch.y, state.device)  # (B,), with some labels dropped to "no class"
         t = send(flow.training_times(batch.u, spec.shift, config.schedule), state.device)  # (B,), Sec. 3.3
         noise = noise_like(x, batch.seeds)
         with sync_gradients(state.net, batch is batches[-1]):
@@ -136,10 +137,11 @@ class Plan:
 def loop(
     state: State, upcoming: Iterable[list[Batch]], plan: Plan, config: Config, run: Run, monitor: Monitor
 ) -> None:
-    meter = Meter()
+    meter = Meter(state.device)
     with run.training(state, plan.steps), cli.progress("train", plan.steps, state.step) as bar:
         for step, batches in enumerate(upcoming, start=state.step + 1):
-            update(state, batches, lr_factor(step - 1, plan.steps, plan.warmup, config.decay), config, meter)
+            lr_share = lr_factor(state.step, plan.steps, plan.warmup, config.decay)
+            update(state, batches, lr_share, config, meter)
             bar.update()
             save = run.due(step, plan.steps)
             evaluate = step == plan.steps or (step % config.eval_every == 0 and not run.stopping)
@@ -197,9 +199,8 @@ def fine_tuned(name: str, config: Config, cache: Cache) -> Checkpoint:
     mismatch = f"{old.encoder} at size {old.size}, but the cache has {cache.encoder} at {cache.size}"
     require((old.encoder, old.size) == (cache.encoder, cache.size), f"{name} models {mismatch}")
     for key in INHERITED:
-        agrees = getattr(config, key) == getattr(Config, key)
-        agrees |= key == "model" and SIZES[config.model].items() <= asdict(old.shape).items()
-        require(agrees, f"{flag(key)} comes from --init-from. Leave it out")
+        allowed = getattr(Config, key), old.flags().get(key)  # left out, or the source's own
+        require(getattr(config, key) in allowed, f"{flag(key)} comes from --init-from. Leave it out")
     # Copies, since an official file's tensors are mapped from the disk.
     weights = {key: value.clone() for key, value in source.model.state_dict().items()}
     weights["labels"] = relabel(weights["labels"], old.classes, cache.classes)
@@ -253,7 +254,8 @@ def main(config: Config) -> dict[str, Any]:
 
     rows, held_out = split(cache.labels)
     plan = make_plan(config, run.stored, len(rows), start.spec.shape.width)
-    state = State(start, make_optimizer(start.model, config.optimizer, plan.lr), EMA_DECAYS, config.compile)
+    optimizer = make_optimizer(start.model, config.optimizer, plan.lr)
+    state = State(start, optimizer, EMA_DECAYS, config.compile)
     run.restore(state, plan.steps, plan.lr)
     micro_batch = config.micro_batch or fitting_micro_batch(state.model, device, config.bf16)
     micro_batch = min(micro_batch, math.ceil(config.batch / WORLD))
@@ -261,7 +263,8 @@ def main(config: Config) -> dict[str, Any]:
 
     decoder = run.begin(start, cache, asdict(config) | asdict(plan), config.decoder)
     validate = partial(validation_loss, state, batches, config.schedule, config.cls_weight, config.bf16)
-    monitor = Monitor(config.out, state, batches, validate, partial(preview, state, config.bf16), decoder)
+    sampler = partial(preview, state, config.bf16)
+    monitor = Monitor(config.out, state, batches, validate, sampler, decoder)
     monitor.announce(plan.steps, plan.lr)
     loop(state, batches.between(state.step, plan.steps), plan, config, run, monitor)
     return run.record | monitor.check_copies() | {"out": config.out}

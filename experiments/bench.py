@@ -36,7 +36,7 @@ from support.batches import Batches
 from support.cache import Cache, CacheWriter
 from support.checkpoint import Checkpoint
 from support.decoders import ViTDecoder, ViTShape
-from support.monitor import Meter
+from support.meter import Meter
 from support.optimizer import Optimizer
 from support.state import State
 
@@ -141,7 +141,7 @@ def training(config: Config, device: torch.device, mode: str, folder: Path) -> d
     start = Checkpoint(model, spec, cache.stats, None).to(device)
     state = State(start, Optimizer(model, 1e-4), train.EMA_DECAYS, mode == "compiled")
     recipe = train.Config(bf16=bf16)
-    meter = Meter()
+    meter = Meter(device)
     micro_batch = min(memory.fitting_micro_batch(model, device, bf16), batch) if gpu else batch
     source = all_rows(cache, batch, micro_batch)
     batches = source.between(0, config.repeats + WARMUP)

@@ -12,7 +12,7 @@ from timm.data import ImageNetInfo
 
 import flow
 from flow import Stats
-from model import RiT, Shape
+from model import SIZES, RiT, Shape
 from support import decoders, download, released
 from support.cache import load_stats, save_stats
 from support.cli import say
@@ -36,6 +36,12 @@ class Spec:
     shift: float
     prediction: str = "x"
     guidance: float = PAPER_GUIDANCE
+
+    def flags(self) -> dict[str, Any]:
+        """The training flags that describe this model."""
+        sizes = [name for name, size in SIZES.items() if size.items() <= asdict(self.shape).items()]
+        model = sizes[0] if sizes else None
+        return {"model": model, "prediction": self.prediction, "cls": self.shape.cls, "shift": self.shift}
 
 
 @dataclass
@@ -61,7 +67,8 @@ def write_run(folder: Path, spec: Spec, stats: Stats, training: dict[str, Any]) 
 
 def read_run(folder: Path) -> tuple[Spec, dict[str, Any]]:
     """The spec, and the settings it was trained with."""
-    require((folder / "run.json").exists(), f"{folder} is not a run: it has no run.json")
+    advice = f". Try {folder / 'run'}" if (folder / "run/run.json").exists() else ""
+    require((folder / "run.json").exists(), f"{folder} is not a run: it has no run.json{advice}")
     info = read_json(folder / "run.json", "a run", FORMAT)
     with reading(folder / "run.json", "a run"):
         shape = Shape(**info["spec"]["shape"])

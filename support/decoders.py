@@ -1,4 +1,4 @@
-"""The networks from features back to pixels: the convolutional one that decode.py fits, and RAE's ViT.
+"""The networks from features back to pixels: a small convolutional one, and RAE's ViT.
 
 Each takes raw features, (B, 1+N, C), to pictures in about [0, 1], (B, 3, size, size).
 """
@@ -208,6 +208,6 @@ def load(path: Path) -> tuple[Decoder, str]:
     """A stored decoder, and the name of the encoder whose features it reads."""
     stored, info = read_tensors(path)
     weights = {key: value.float() for key, value in stored.items()}
-    with reading(path, "a decoder from decode.py"):
+    with reading(path, "a fitted decoder"):
         shape = ViTShape(**info["shape"]) if "heads" in info["shape"] else DecoderShape(**info["shape"])
         return from_weights(shape, weights), info["encoder"]

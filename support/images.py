@@ -26,7 +26,6 @@ SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", 
 CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}  # and every name that starts with a dot
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "dev", "eval"}
 MAX_PIXELS = 500_000_000  # above any camera's; Pillow's own limit refuses a 200-megapixel phone
-Image.MAX_IMAGE_PIXELS = None
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
@@ -35,7 +34,8 @@ def to_rgb(image: Image.Image) -> Image.Image:
     if image.mode[0] in "IF":  # deep greyscale, which Pillow's `convert` would clip to white
         values = np.asarray(image)
         white = 1.0 if image.mode == "F" else 65535.0
-        require(values.min() >= 0 and values.max() <= white, f"its values are outside 0 to {white:g}")
+        within = values.min() >= 0 and values.max() <= white
+        require(within, f"the picture's values are outside 0 to {white:g}")
         image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
@@ -65,9 +65,12 @@ def load_one(picture: str | Path | Image.Image, size: int) -> torch.Tensor:
     """For a picture that was asked for by itself: it is refused, where a folder's would be skipped."""
     if isinstance(picture, Image.Image):
         return torch.tensor(prepare(picture, size))
+    kind = type(picture).__name__
+    require(isinstance(picture, str | Path), f"a picture must be a PIL image or a path, not a {kind}")
+    path = Path(picture).expanduser()
     open_heic()
-    with reading(Path(picture), "an image"):
-        return torch.tensor(prepare(picture, size))
+    with reading(path, "an image"):
+        return torch.tensor(prepare(path, size))
 
 
 def open_heic() -> None:
@@ -111,7 +114,7 @@ class Images:
         require(path.exists(), f"{path} does not exist (expected a folder of images or an .npz)")
         self.path = path / "images" if (path / "samples.json").is_file() else path  # sample.py's output
         if self.path != path:
-            with reading(path / "samples.json", "sample.py's record"):
+            with reading(path / "samples.json", "a record of samples"):
                 complete = json.loads((path / "samples.json").read_text())["complete"]
             require(complete, f"{path} holds only part of its samples: sample.py has not finished")
             require(self.path.exists(), f"{path} holds no pictures: it was sampled without a decoder")
@@ -126,6 +129,7 @@ class Images:
         return len(self.labels)
 
     def open_folder(self) -> np.ndarray:
+        Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS takes its place
         open_heic()
         self.files = find_images(self.path)
         tops = {names[0] for names, _ in self.files if len(names) > 1}

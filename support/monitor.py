@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
 
@@ -21,7 +20,7 @@ from support.errors import require
 from support.figures import plot, save_sheet
 from support.files import atomic
 from support.images import spread
-from support.parallel import RANK, WORLD, total
+from support.parallel import RANK, WORLD
 from support.state import State
 
 Sampler = Callable[[list[int], str], Tensor]  # (labels, solver) -> standardised features, from fixed noise
@@ -29,33 +28,6 @@ VALIDATION_DRAWS = MOST_HELD_OUT
 PREVIEW_IMAGES = 20
 PREVIEW_CLASSES = 10
 COPY_SAMPLES = 40
-
-
-class Meter:
-    """Named values, summed within a step and averaged over steps.
-
-    They stay on the device until `means`, since reading one makes the host wait for the GPU.
-    """
-
-    def __init__(self) -> None:
-        self.current: dict[str, list[Tensor]] = defaultdict(list)
-        self.steps: list[Tensor] = []
-        self.names: list[str] = []
-
-    def add(self, share: float = 1, **values: Tensor) -> None:
-        for name, value in values.items():
-            self.current[name].append(share * value.detach())
-
-    def end_step(self) -> None:
-        self.names = list(self.current)
-        self.steps.append(torch.stack([torch.stack(parts).sum() for parts in self.current.values()]))
-        self.current.clear()
-
-    def means(self) -> dict[str, float]:
-        """Over all processes, and over the steps since the last call."""
-        means = total(torch.stack(self.steps).mean(dim=0)) / WORLD
-        self.steps.clear()
-        return dict(zip(self.names, means.tolist(), strict=True))
 
 
 @torch.no_grad()

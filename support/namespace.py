@@ -2,6 +2,8 @@
 
 A wheel gets rewritten copies of the sources. An editable install gets this file as its `nanorit`, and
 rewrites each source as it is imported. Either way, every line keeps its number.
+
+Write `import flow` or `from support import cli`: the form `import support.cli` is not rewritten.
 """
 
 import re
@@ -17,10 +19,10 @@ SCRIPT = r"(demo|encode|decode|train|sample|fid|geometry)\.py\b"
 def qualify(source: str, root: Path) -> str:
     """Import our modules from the package, and name commands as an installed user types them."""
     ours = "|".join(["support", *(path.stem for path in root.glob("*.py") if path.stem != "nanorit")])
-    source = re.sub(rf"(?m)^( *)import ({ours})\b", r"\1from nanorit import \2", source)
+    source = re.sub(rf"(?m)^( *)import ({ours})(?![\w.])", r"\1from nanorit import \2", source)
     source = re.sub(rf"(?m)^( *)from ({ours})\b", r"\1from nanorit.\2", source)
     source = re.sub(rf"(torchrun \S+) (?:-- )?{SCRIPT}", r"\1 -m -- nanorit \2", source)
-    return re.sub(rf"(?:python )?\b{SCRIPT}", r"nanorit \1", source)
+    return re.sub(rf"(?:python )?(?<![\w/.-]){SCRIPT}", r"nanorit \1", source)
 
 
 class Checkout(SourceLoader):

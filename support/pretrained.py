@@ -24,6 +24,7 @@ VAE = "stabilityai/sd-vae-ft-mse"
 
 def outline(name: str) -> Any:
     """A timm model without weights, to look at before anything is downloaded."""
+    require(full_name(name), f"timm has no pretrained model called {name}")
     with torch.device("meta"):
         return timm.create_model(name)
 

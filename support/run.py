@@ -30,8 +30,8 @@ class Run:
         self.save_every = save_every
         self.resuming = (folder / STATE).exists()
         self.stored = checkpoint.read_run(folder)[1] if self.resuming else {}  # the flags that it was given
-        advice = f"{folder} holds only weights to sample from. Train on from them with --init-from"
-        require(self.stored or not self.resuming, advice)
+        exported = self.resuming and not self.stored
+        require(not exported, f"{folder} holds only weights to sample from. Pass it as --init-from")
         self.record: dict[str, Any] = {}  # the last that was saved
         self.signalled = False  # this process was asked to stop
         self.stopping = False  # and all have agreed to

@@ -16,7 +16,7 @@ import demo
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = (ROOT / "docs/tutorial.md").read_text(encoding="utf-8")
 FORKS = re.findall(r"### ([^\n]+)\n(?:(?!###).)*?```diff\n(.*?)```.*?```sh\n(.*?)```", TUTORIAL, re.DOTALL)
-QUICKER = {"decode.py": ["--steps", 2, "--width", 32], "train.py": ["--steps", 2], "sample.py": ["--num", 2]}
+QUICKER = {"decode.py": ["--steps", 2, "--width", 32], "train.py": ["--steps", 2], "sample.py": ["--num", 4]}
 
 
 @pytest.fixture(scope="module")

@@ -117,8 +117,16 @@ def test_another_vit_is_one_row_and_sees_what_timm_would_show_it(name, monkeypat
     assert encode.Encoder("other", 48, weights)(torch.zeros(1, 48, 48, 3).byte()).shape[1] == 10
 
 
-@pytest.mark.parametrize("name", ["vit_base_patch16_siglip_224.v2_webli", "resnet18.a1_in1k"])
-def test_a_model_without_a_class_token_is_refused(name, monkeypatch):
+@pytest.mark.parametrize(
+    "name, cause",
+    [
+        ("vit_base_patch16_siglip_224.v2_webli", "no class token"),
+        ("resnet18.a1_in1k", "no class token"),
+        ("vit_tiny_r_s16_p8_224.augreg_in21k", "not a plain ViT"),
+        ("vit_smal", "no pretrained model"),
+    ],
+)
+def test_an_unsuitable_encoder_is_refused(name, cause, monkeypatch):
     monkeypatch.setitem(encode.ENCODERS, "other", name)
-    with pytest.raises(UserError, match="no class token"):
+    with pytest.raises(UserError, match=cause):
         encode.Encoder("other", 32)

@@ -40,6 +40,15 @@ def test_one_class_needs_no_list():
     assert rit.sample("birch", num=1) == rit.sample(1, num=1) != rit.sample(["ash"], num=1)
 
 
+def test_a_notebooks_values_are_taken(tiny, monkeypatch, tmp_path):
+    expected = tiny.sample([1, 2], num=2, steps=2, guidance=2.5)
+    assert tiny.sample(torch.tensor([1, 2]), num=np.int64(2), steps=2, guidance=np.float32(2.5)) == expected
+    assert tiny.decode(np.ones((1, 17, 24))) == tiny.decode(torch.ones(1, 17, 24))
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    tiny.save("~/run")
+    assert (tmp_path / "home/run").is_dir() and nanorit.load("~/run").classes == tiny.classes
+
+
 def test_it_encodes_what_the_cache_holds(pipeline):
     rit, cache = nanorit.load(pipeline / "run"), Cache(pipeline / "cache")
     first, second = sorted((pipeline / "photos").glob("*/*.png"))[:2]
@@ -102,6 +111,10 @@ def test_an_official_checkpoint_saves_as_a_whole_run(tiny):
     [
         (lambda rit: rit.sample("cow"), "unknown class"),
         (lambda rit: rit.sample(steps=0), "steps must be"),
+        (lambda rit: rit.sample(steps=2.5), "whole number"),
+        (lambda rit: rit.sample(cfg=2), "Choose from.*guidance"),
+        (lambda rit: rit.encode([np.zeros((8, 8, 3))]), "PIL image or a path"),
+        (lambda rit: nanorit.load(STORED), "Try .*run"),
         (lambda rit: rit.vary("any.png", t=1), "below 1"),
         (lambda rit: rit.encode("nowhere.png"), "does not exist"),
         (lambda rit: rit.encode([TINY]), "cannot read"),

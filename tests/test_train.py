@@ -31,9 +31,11 @@ from support.cache import Cache
 from support.checkpoint import STATE, Checkpoint, Spec
 from support.errors import UserError
 from support.files import read_tensors
+from support.meter import Meter
 from support.optimizer import Optimizer
 from support.state import State
 
+CPU = torch.device("cpu")
 NANO = "--model", "nano", "--batch", 8
 
 
@@ -91,7 +93,7 @@ def test_each_epoch_sees_every_image_once_with_flips_and_dropped_labels(tmp_path
 
 def test_an_update_is_clipped_adam_and_both_averages(cache):
     cache, model, twin = Cache(cache), random_model(channels=24), random_model(channels=24)
-    ours, meter = state_of(model, cache, 0.02), monitor.Meter()
+    ours, meter = state_of(model, cache, 0.02), Meter(CPU)
     adam = torch.optim.Adam(twin.parameters(), 0.01, (0.9, 0.95))
     ours.step, averages = (
         10**6,
@@ -201,7 +203,7 @@ def test_the_bfloat16_gradient_stays_close_to_float32(cache, bf16_cpu):
     cache, gradients = Cache(cache), []
     for bf16 in (False, True):
         state = state_of(random_model(channels=24), cache, 0.01)
-        train.update(state, whole(cache).draw(0), 1, train.Config(bf16=bf16), monitor.Meter())
+        train.update(state, whole(cache).draw(0), 1, train.Config(bf16=bf16), Meter(CPU))
         gradients.append(
             torch.cat([moments["exp_avg"].flatten() for moments in state.optimizer.state.values()])
         )
@@ -318,3 +320,12 @@ def test_a_restart_keeps_the_length_and_drops_a_stale_decoder(cache):
     Path("out/run", STATE).unlink()  # as if it had died before its first save
     call(train, *NANO, "--steps", 1)
     assert checkpoint.load("out/run").decoder is None
+
+
+def test_a_logged_term_may_come_and_go():
+    meter = Meter(CPU)
+    for terms in ({"a": 1.0}, {"a": torch.tensor(3.0), "b": 5}, {"b": 7}):
+        meter.add(0.25, **terms)
+        meter.add(0.75, **terms)
+        meter.end_step()
+    assert meter.means() == pytest.approx({"a": 2, "b": 6})
