@@ -17,9 +17,11 @@ from support import cli, decoders, devices, pretrained
 from support.cache import Cache
 from support.decoders import PATCH, ConvDecoder, DecoderShape
 from support.errors import require, require_at_least
+from support.lock import exclusive
 from support.optimizer import Optimizer, lr_factor
 from support.pairs import Pairs
 from support.parallel import WORLD
+from support.signals import Stop
 from support.unfinished import Unfinished
 
 FEATURE_NOISE = 0.8  # generated features are imperfect, so the fit sees up to this many deviations of noise
@@ -157,6 +159,7 @@ def scores(
     return {"psnr": psnr.item(), "feature_distance": torch.cat(distances).mean().item()}
 
 
+@exclusive("cache")
 def main(config: Config) -> dict[str, Any]:
     require_at_least(1, config, "steps", "batch", "width", "depth")
     require(config.width % 32 == 0, f"--width must be a multiple of 32, not {config.width}")
@@ -172,14 +175,16 @@ def main(config: Config) -> dict[str, Any]:
     fit = Fit(cache, config.width, config.depth, device)
     saved.begin(fit.nets, fit.optimizers)
 
-    with cli.progress("fit decoder", config.steps, saved.step) as bar:
+    with Stop() as stop, cli.progress("fit decoder", config.steps, saved.step) as bar:
         for step in range(saved.step, config.steps):
             loss = fit.update(*pairs.draw(step), step, config.steps, config.bf16)
             bar.update()
             done = step + 1
-            if done % SAVE_EVERY == 0 or done == config.steps:
+            if done % SAVE_EVERY == 0 or done == config.steps or stop.received:
                 require(loss.isfinite(), f"the decoder's loss became non-finite by step {done}")
                 saved.save(fit.nets, fit.optimizers, done)
+                if stop.received:
+                    stop.exit(done)
                 fit.decoder.eval().save_reconstructions(saved.preview(done), *pairs.held_out(10))
 
     decoder = fit.decoder.eval()

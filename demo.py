@@ -12,8 +12,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-import tyro
-
 import decode
 import encode
 import sample
@@ -62,7 +60,7 @@ def stage(script: ModuleType, *flags: object) -> dict[str, Any]:
     """Print a command, then do exactly what it does."""
     arguments = [str(flag) for flag in flags]
     cli.say(f"\n$ {cli.command(script.__name__)} {shlex.join(arguments)}")
-    return script.main(tyro.cli(script.Config, args=arguments))
+    return script.main(cli.parse(script.Config, args=arguments))
 
 
 def main(config: Config) -> dict[str, Any]:

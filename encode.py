@@ -14,10 +14,12 @@ from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
 from support import cli, decoders, devices, pretrained, released
-from support.cache import Cache, CacheWriter
+from support.cache import Cache
+from support.cache_writer import CacheWriter
 from support.decoders import PATCH
 from support.errors import require, require_at_least
 from support.images import Images, spread
+from support.lock import exclusive
 from support.parallel import RANK, WORLD, barrier
 
 ENCODERS = {  # any plain timm ViT with a class token
@@ -61,6 +63,7 @@ class Encoder(nn.Module):
         self.side = size // PATCH * outline.patch_embed.patch_size[0]
         self.vit = pretrained.frozen(ENCODERS[name], weights, img_size=self.side)
         self.vit.norm = nn.LayerNorm(self.vit.embed_dim, eps=1e-6, elementwise_affine=False)  # as RAE does
+        self.name = name + (pretrained.unless_published(self.vit) if weights else "")  # as files record it
 
     def forward(self, pixels: Tensor) -> Tensor:
         """(B, size, size, 3) uint8 to raw features, (B, 1+N, C). The registers are dropped."""
@@ -88,15 +91,16 @@ def draw_reconstructions(
     return sheet
 
 
+@exclusive("out")
 def main(config: Config) -> dict[str, Any]:
     require_at_least(1, config, "batch")
     device = devices.setup()
     images = Images(config.images)
     encoder = Encoder(config.encoder, config.size, config.weights).to(device)
     if config.decoder:
-        released.read_decoder(config.decoder, config.encoder, config.size)  # complain now, not in an hour
+        released.read_decoder(config.decoder, encoder.name, config.size)  # complain now, not in an hour
     plan = {
-        "encoder": config.encoder,
+        "encoder": encoder.name,
         "size": config.size,
         "flip": config.flip,
         "shape": [1 + config.flip, 1 + (config.size // PATCH) ** 2, encoder.vit.embed_dim],  # views, 1+N, C
@@ -104,6 +108,7 @@ def main(config: Config) -> dict[str, Any]:
         "fingerprint": images.fingerprint(),
     }
     writer = CacheWriter(config.out, plan, len(images))
+    writer.retry(images)
     writer.require_space()
     readable = any(images.read([index], config.size)[0] for index in range(len(images)))
     require(readable, f"none of the {len(images)} image(s) in {config.images} can be read")
@@ -120,11 +125,13 @@ def main(config: Config) -> dict[str, Any]:
     mine = writer.todo[RANK::WORLD]
     with cli.progress("encode", sum(len(writer.shards[shard]) for shard in mine)) as bar:
         for shard in mine:
-            images.skipped = []
-            writer.write(shard, encoded(shard), images.skipped)  # which also sums each element and its square
+            images.skipped.clear()
+            skipped = (images.name(index) for index in writer.shards[shard] if index in images.skipped)
+            writer.write(shard, encoded(shard), skipped)  # which also sums each element and its square
     barrier()
     if RANK > 0:
         return {}
+    writer.accept_losses(images)
     writer.finish(images.classes)  # the sums become the statistics of `flow.Stats`
     cache = Cache(config.out)
     return {

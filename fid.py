@@ -21,7 +21,7 @@ from support.errors import require, require_at_least
 from support.images import Images, spread
 from support.parallel import RANK, WORLD, gather, total
 from support.pretrained import Extractor
-from support.references import Side, Summary, common_size, network_name
+from support.references import Side, Summary, common_size, compare_classes, network_name
 
 KEPT_GENERATED = 50_000  # ADM's set sizes for precision and recall, which depend on them
 KEPT_REAL = 10_000
@@ -148,8 +148,9 @@ def measure(images: Images, extract: Extractor, size: int, batch: int, keep: int
             filled += int(chosen.sum())
             bar.update(len(indices))
     kept = {key: torch.cat(gather(rows[:filled])) for key, rows in kept.items()}
-    count = sum(gather(sums["pool"].count))
-    require(count >= 2, f"a covariance needs at least 2 readable images, and {images.path} has {count}")
+    images.skipped = set().union(*gather(images.skipped))
+    images.require_few_lost(images.skipped, len(images))
+    count = len(images) - len(images.skipped)
     return Summary({key: moments.result() for key, moments in sums.items()}, kept, count)
 
 
@@ -201,11 +202,13 @@ def main(config: Config) -> dict[str, Any]:
     generated = summaries[0]
     result = {"features": network, "size": size, "generated": config.generated}
     result["generated_count"] = generated.count
+    result["skipped"] = [name for side in sides for name in side.skipped()]
     if config.save:
-        generated.save(config.save, network, size)
+        sides[0].save(config.save, generated, network, size)
     if config.reference:
         result |= {"reference": config.reference, "reference_count": summaries[1].count}
         result |= score(generated, summaries[1], features == "inception", device)
+        result |= compare_classes(*sides)
     return result
 
 

@@ -20,6 +20,8 @@ from support.errors import require, require_at_least
 from support.figures import save_sheet
 from support.files import is_vacant, write_json
 from support.images import Images
+from support.lock import exclusive
+from support.own_files import is_ours
 
 TWONN_POINTS = 5000  # these three are Appendix C's
 TWONN_ROUNDS = 10
@@ -232,6 +234,7 @@ def interpolate(
     return means | {"curves": {key: curve.tolist() for key, curve in curves.items()}}
 
 
+@exclusive("out")
 @torch.no_grad()
 def main(config: Config) -> dict[str, Any]:
     require_at_least(1, config, "num", "components", "batch")
@@ -240,7 +243,7 @@ def main(config: Config) -> dict[str, Any]:
     known = ["pixel", "sd-vae", *ENCODERS]
     require(config.spaces and set(config.spaces) <= set(known), f"--spaces takes some of {', '.join(known)}")
     path = config.out / "geometry.json"
-    require(is_vacant(config.out) or path.exists(), f"{config.out} holds other files")
+    require(is_vacant(config.out) or is_ours(path), f"{config.out} holds other files")
     device = devices.setup()
     images = Images(config.images)
     chosen = np.sort(np.random.default_rng(0).permutation(len(images))[: config.num])
@@ -256,7 +259,10 @@ def main(config: Config) -> dict[str, Any]:
     for space, embed in embeddings.items():
         cli.say(f"measuring {space}")
         batches = images.batches(chosen, config.size, config.batch)
-        spaces[space] = measure(coordinates(embed, batches, len(chosen)), config.components)
+        x = coordinates(embed, batches, len(chosen))
+        images.require_few_lost(images.skipped, len(chosen))
+        spaces[space] = measure(x, config.components) | {"skipped": sorted(map(images.name, images.skipped))}
+        del x  # before the next space needs the room
     write_json(path, spaces)
     figure = config.out / "figure3.png"
     figure.unlink(missing_ok=True)  # an earlier measurement's

@@ -21,16 +21,18 @@ import fid
 import geometry
 import sample
 import train
-from encode import Encoder
+from encode import ENCODERS, Encoder
 from sample import Settings
 from support import checkpoint, cli, devices, released
 from support.checkpoint import Checkpoint
 from support.classes import choose_labels
 from support.decoders import Decoder
 from support.errors import UserError, require
-from support.images import load_one
+from support.files import is_vacant
+from support.lock import locked
+from support.pictures import load_one
 
-__all__ = ["Pipeline", "UserError", "load"]
+__all__ = ["Encoder", "Pipeline", "UserError", "load"]
 Picture = Image.Image | Path | str
 Classes = Iterable[str | int] | str | int
 SCRIPTS = (demo, encode, decode, train, sample, fid, geometry)
@@ -79,6 +81,8 @@ class Pipeline:
 
     @cached_property
     def encoder(self) -> Encoder:
+        advice = "Set rit.encoder = nanorit.Encoder(NAME, SIZE, Path(WEIGHTS))"
+        require(self.spec.encoder in ENCODERS, f"this run models {self.spec.encoder}. {advice}")
         return Encoder(self.spec.encoder, self.spec.size).to(self.loaded.device)
 
     @cached_property
@@ -121,7 +125,10 @@ class Pipeline:
     def save(self, folder: str | Path) -> None:
         """A run with only what sampling and fine-tuning need: one set of weights, and no optimiser."""
         decoder = self.decoder if self.loaded.decoder else None  # the released one is not copied
-        checkpoint.export(Path(folder).expanduser(), self.loaded, decoder)
+        folder = Path(folder).expanduser()
+        with locked(folder):
+            require(is_vacant(folder), f"{folder} exists. Choose a new or empty folder")
+            checkpoint.export(folder, self.loaded, decoder)
 
     def _draw(self, settings: Settings, source: Tensor | None = None, t: float = 0.0) -> list[Image.Image]:
         labels = choose_labels(settings.classes, settings.num, self.spec.classes)

@@ -21,6 +21,7 @@ from support import checkpoint, cli, devices, released
 from support.checkpoint import Checkpoint, Spec
 from support.classes import choose_labels
 from support.errors import require, require_at_least
+from support.lock import exclusive
 from support.outputs import Outputs
 
 Velocity = Callable[[Tensor, float], Tensor]  # (z, t) -> dz/dt
@@ -222,7 +223,7 @@ class Config(Settings):
     """A run, an official .pth, or rit-xl. Default: the newest run under out/, else rit-xl."""
     weights: Literal["ema", "ema2", "raw"] = "ema"
     out: Path | None = None
-    """Default: a new folder under out/samples."""
+    """Default: a new folder under out/samples. An unfinished job resumes."""
     latents: bool = False
     """Also write latents.npy, which needs no decoder."""
     npz: bool = False
@@ -235,6 +236,7 @@ class Config(Settings):
     """Default: on with CUDA, where it takes effect from 512 pictures."""
 
 
+@exclusive("out")
 def main(config: Config) -> dict[str, Any]:
     config.check()
     device = devices.setup()
@@ -242,12 +244,11 @@ def main(config: Config) -> dict[str, Any]:
     loaded = checkpoint.load_together(name, config.weights, config.stats).to(device)
     spec = loaded.spec
     labels = choose_labels(config.classes, config.num, spec.classes)
-    outputs = Outputs(config.out, spec.classes, labels)
     patch_scale, cls_scale = config.scales(spec.guidance)
     config = replace(  # the result names every setting as it took effect
         config,
         ckpt=name,
-        out=outputs.folder,
+        decoder=config.decoder or loaded.decoder,
         num=len(labels),
         steps=config.step_count(),
         guidance=patch_scale.strength,
@@ -257,24 +258,26 @@ def main(config: Config) -> dict[str, Any]:
     )
     if config.compile:
         loaded.model.compile_blocks()
-    path = config.decoder or loaded.decoder
     if config.latents and not config.npz:  # then the pictures are optional
-        decoder = released.find_decoder(path, spec.encoder, spec.size, "pictures")
+        decoder = released.find_decoder(config.decoder, spec.encoder, spec.size, "pictures")
     else:
-        decoder = released.read_decoder(path, spec.encoder, spec.size)
-    decoder = decoder.to(device) if decoder else None
+        decoder = released.read_decoder(config.decoder, spec.encoder, spec.size)
+    if decoder:
+        cli.say(f"decoder: {config.decoder or 'the released one'}")
+        decoder.to(device)
 
+    outputs = Outputs(asdict(config), loaded, decoder, labels)
     start = time.perf_counter()
     passes = 0
-    for indices in outputs.rounds(config.batch):
-        x = torch.empty(0)
-        pixels = None
-        if indices:
-            x, passes = draw(loaded, indices, labels, config)
-            pixels = decoder.pixels(loaded.stats.restore(x), config.bf16) if decoder else None
-        outputs.add(indices, pixels, x if config.latents else None)
-    result = {"passes": passes, "seconds": round(time.perf_counter() - start, 3), **asdict(config)}
-    outputs.finish(decoder is not None, config.npz, result)
+    with outputs.open():
+        for indices in outputs.rounds(config.batch):
+            x = torch.empty(0)
+            pixels = None
+            if indices:
+                x, passes = draw(loaded, indices, labels, config)
+                pixels = decoder.pixels(loaded.stats.restore(x), config.bf16) if decoder else None
+            outputs.add(indices, pixels, x)
+        result = outputs.finish(passes=passes, seconds=round(time.perf_counter() - start, 3))
     cli.say(f"wrote {len(labels)} samples to {outputs.folder}")
     return result
 

@@ -8,7 +8,7 @@ python train.py --model s --batch 64 --steps 5000
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -20,20 +20,22 @@ from torch import Tensor, nn
 import flow
 import sample
 from model import SIZES, RiT, Shape
-from support import checkpoint, cli, devices
+from support import checkpoint, cli, devices, resume
 from support.batches import Batch, Batches, noise_like, split
 from support.cache import Cache
 from support.checkpoint import PAPER_GUIDANCE, Checkpoint, Spec
 from support.decoders import PATCH
 from support.devices import autocast, send
 from support.errors import flag, require, require_at_least
+from support.lock import exclusive
 from support.memory import fitting_micro_batch
 from support.meter import Meter
-from support.monitor import Monitor, validation_loss
+from support.monitor import Monitor
 from support.optimizer import Optimizer, lr_factor
 from support.parallel import WORLD, sync_gradients
 from support.run import Run
 from support.state import State
+from support.validation import FixedLoss
 
 PAPER_EPOCHS = 800
 WARMUP_EPOCHS = 5
@@ -76,6 +78,10 @@ class Config:
     """Lower the learning rate to zero over the second half. The paper holds it constant."""
     seed: int = 0
     save_every: int = 1000
+    save_minutes: float = 15
+    """Also save when this long has passed since the last save."""
+    keep_every: int | None = None
+    """Steps between snapshots of the averaged weights, which stay in the run's snapshots/ folder."""
     eval_every: int = 500
     """Steps between validation losses and previews."""
     guidance: float | None = None
@@ -95,6 +101,10 @@ class Config:
     label_std: float | None = None
     """Initial scale of the class embeddings. Default: the paper's 0.02, but 1 for nano and xs, whose runs
     are too short to learn their classes from so faint a start."""
+
+    def defaults(self) -> "Config":
+        """What an omitted flag stands for: if a run resumes, the run's own."""
+        return resume.with_stored_flags(Config(), self.out)
 
 
 def update(state: State, batches: list[Batch], lr_share: float, config: Config, meter: Meter) -> None:
@@ -137,20 +147,18 @@ class Plan:
 def loop(
     state: State, upcoming: Iterable[list[Batch]], plan: Plan, config: Config, run: Run, monitor: Monitor
 ) -> None:
-    meter = Meter(state.device)
-    with run.training(state, plan.steps), cli.progress("train", plan.steps, state.step) as bar:
+    with run.guarded(), cli.progress("train", plan.steps, state.step) as bar:
         for step, batches in enumerate(upcoming, start=state.step + 1):
             lr_share = lr_factor(state.step, plan.steps, plan.warmup, config.decay)
-            update(state, batches, lr_share, config, meter)
+            update(state, batches, lr_share, config, monitor.meter)
             bar.update()
-            save = run.due(step, plan.steps)
-            evaluate = step == plan.steps or (step % config.eval_every == 0 and not run.stopping)
-            if save or evaluate or step % LOG_EVERY == 0:
-                record = monitor.log(meter.means(), evaluate)
-                bar.set_postfix(loss=f"{record['loss']:.4f}", refresh=False)
-            if save:
-                run.save(state, record)
-            if evaluate:
+            evaluate = step % config.eval_every == 0 or step == plan.steps
+            if evaluate or step % LOG_EVERY == 0 or run.scheduled(step):
+                monitor.log(evaluate)
+                bar.set_postfix(loss=f"{monitor.last['loss']:.4f}", refresh=False)
+            if run.due(step):
+                run.save(monitor.record_to_save())
+            if evaluate and step < plan.steps:
                 monitor.show()
             if run.stopping:
                 break
@@ -219,30 +227,31 @@ def relabel(table: Tensor, old: list[str], new: list[str]) -> Tensor:
     return torch.stack([*rows, no_class])
 
 
-def preview(state: State, bf16: bool, labels: list[int], solver: str) -> Tensor:
+def preview(state: State, bf16: bool, indices: Sequence[int], labels: list[int], solver: str) -> Tensor:
     averaged = Checkpoint(state.averages["ema"], state.spec, state.stats, None)
     settings = sample.Settings(solver=solver, steps=10, bf16=bf16)
-    return sample.draw(averaged, range(len(labels)), labels, settings)[0]
+    return sample.draw(averaged, indices, labels, settings)[0]
 
 
 def check(config: Config) -> None:
-    require_at_least(1, config, "steps", "epochs", "micro_batch", "save_every", "eval_every")
+    require_at_least(1, config, "steps", "epochs", "micro_batch", "save_every", "keep_every", "eval_every")
     require_at_least(0, config, "seed", "guidance", "cls_weight")
-    require_at_least(1e-9, config, "lr", "shift", "label_std")
+    require_at_least(1e-9, config, "lr", "shift", "label_std", "save_minutes")
     require_at_least(WORLD, config, "batch")
     require(config.model in SIZES, f"unknown model '{config.model}'. Choose from {', '.join(SIZES)}")
     require(not (config.steps and config.epochs), "give --steps or --epochs, not both")
     require(config.init_from or not config.stats, "--stats is for --init-from an official checkpoint")
 
 
+@exclusive("out")
 def main(config: Config) -> dict[str, Any]:
     check(config)
-    run = Run(config.out, config.save_every)
+    stored = resume.stored_flags(config.out)
     device = devices.setup()
     cache = Cache(config.cache)
     torch.manual_seed(config.seed)
-    if run.resuming:
-        start = run.reopen(cache, config, FIXED)
+    if stored:
+        start = resume.reopen(config, FIXED, cache)
     elif config.init_from:
         start = fine_tuned(config.init_from, config, cache)
     else:
@@ -252,22 +261,23 @@ def main(config: Config) -> dict[str, Any]:
     start = start.to(device)
     start.model.checkpoint_activations = config.checkpoint_activations
 
-    rows, held_out = split(cache.labels)
-    plan = make_plan(config, run.stored, len(rows), start.spec.shape.width)
-    optimizer = make_optimizer(start.model, config.optimizer, plan.lr)
-    state = State(start, optimizer, EMA_DECAYS, config.compile)
-    run.restore(state, plan.steps, plan.lr)
-    micro_batch = config.micro_batch or fitting_micro_batch(state.model, device, config.bf16)
+    data = resume.data_of(stored, cache)
+    rows, held_out = split(cache, data["cache_id"], data["least_held_out"])
+    micro_batch = config.micro_batch or fitting_micro_batch(start.model, device, config.bf16)
     micro_batch = min(micro_batch, math.ceil(config.batch / WORLD))
     batches = Batches(cache, rows, held_out, config.batch, micro_batch, config.seed, LABEL_DROPOUT)
+    plan = make_plan(config, stored, len(rows), start.spec.shape.width)
+    optimizer = make_optimizer(start.model, config.optimizer, plan.lr)
+    state = State(start, optimizer, EMA_DECAYS, config.compile)
+    saved = resume.restore(state, config.out, plan.steps, plan.lr != stored["lr"]) if stored else {}
 
-    decoder = run.begin(start, cache, asdict(config) | asdict(plan), config.decoder)
-    validate = partial(validation_loss, state, batches, config.schedule, config.cls_weight, config.bf16)
-    sampler = partial(preview, state, config.bf16)
-    monitor = Monitor(config.out, state, batches, validate, sampler, decoder)
+    run = Run(config.out, state, asdict(config) | asdict(plan) | data)
+    decoder = run.begin(cache, start.decoder)
+    loss = FixedLoss(state, batches, config.schedule, config.cls_weight, config.bf16)
+    monitor = Monitor(config.out, saved, loss, partial(preview, state, config.bf16), decoder)
     monitor.announce(plan.steps, plan.lr)
     loop(state, batches.between(state.step, plan.steps), plan, config, run, monitor)
-    return run.record | monitor.check_copies() | {"out": config.out}
+    return monitor.finish() | {"out": config.out}
 
 
 if __name__ == "__main__":

@@ -78,10 +78,10 @@ def check_cache(folder: Path, encoder: str | None = None) -> None:
 
 
 def fit(run: Path, flags: list[str], processes: int) -> None:
-    """train.py would resume with another length or rate, and that run would not compare with the others."""
+    """train.py would resume with another length or rate, or with flags that the recipe has dropped."""
     asked = tyro.cli(train.Config, args=flags)
     note = run / ".recipe.json"
-    recipe = {key: getattr(asked, key) for key in ("steps", "epochs", "lr")}
+    recipe = {key: getattr(asked, key) for key in ("steps", "epochs", "lr", *train.FIXED)}
     if (run / STATE).exists():
         with errors.reading(note, "this script's record of a run"):
             changed = [key for key, value in json.loads(note.read_text()).items() if value != recipe[key]]

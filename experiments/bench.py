@@ -33,7 +33,8 @@ import train
 from model import RiT, Shape
 from support import cli, devices, errors, memory
 from support.batches import Batches
-from support.cache import Cache, CacheWriter
+from support.cache import Cache
+from support.cache_writer import CacheWriter
 from support.checkpoint import Checkpoint
 from support.decoders import ViTDecoder, ViTShape
 from support.meter import Meter

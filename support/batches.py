@@ -38,13 +38,25 @@ def noise_like(x: Tensor, seeds: Sequence[int]) -> Tensor:
     return noise
 
 
-def split(labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation rows. Every 50th image of a class is held out, so small classes lose none."""
-    order = np.argsort(labels, kind="stable")
-    place = np.arange(len(labels)) - np.searchsorted(labels[order], labels[order])  # within the class
+def spare(images: int) -> int:
+    """How many a set should hold out at least: a tenth, up to 32. Fewer than 4 would measure nothing."""
+    return min(images // 10, 32) if images >= 40 else 0
+
+
+def split(cache: Cache, identity: str, least: int) -> tuple[np.ndarray, np.ndarray]:
+    """Training and validation rows: every 50th image of a class is held out, or else `least` of them."""
+    rows = cache.rows_of(identity)
+    order = rows[np.argsort(cache.labels[rows], kind="stable")]
+    labels = cache.labels[order]
+    place = np.arange(len(order)) - np.searchsorted(labels, labels)  # within the class
     held_out = order[place % HOLD_OUT_EVERY == HOLD_OUT_EVERY - 1]
     held_out = held_out[spread(len(held_out), MOST_HELD_OUT)]
-    return np.delete(np.arange(len(labels)), held_out), held_out
+    if len(held_out) < least:
+        candidates = order[place % 2 == 1]  # so every class keeps at least half of its images
+        held_out = candidates[spread(len(candidates), least)]
+    training = np.setdiff1d(rows, held_out)
+    unseen = ~np.isin(cache.hashes[held_out], cache.hashes[training])  # a set may hold a photo twice
+    return training, held_out[unseen]
 
 
 @lru_cache(maxsize=2)

@@ -3,6 +3,7 @@
 docs/formats.md lists a run's files.
 """
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,11 @@ from timm.data import ImageNetInfo
 import flow
 from flow import Stats
 from model import SIZES, RiT, Shape
-from support import decoders, download, released
+from support import cache, decoders, download, released
 from support.cache import load_stats, save_stats
 from support.cli import say
-from support.errors import reading, require
-from support.files import is_vacant, read_json, read_tensors, write_json, write_tensors
+from support.errors import UserError, reading, require
+from support.files import read_json, read_tensors, write_json, write_tensors
 from support.parallel import gather
 
 FORMAT = 1
@@ -72,12 +73,30 @@ def read_run(folder: Path) -> tuple[Spec, dict[str, Any]]:
     info = read_json(folder / "run.json", "a run", FORMAT)
     with reading(folder / "run.json", "a run"):
         shape = Shape(**info["spec"]["shape"])
-        return Spec(**info["spec"] | {"shape": shape}), info["training"]
+        spec = Spec(**info["spec"] | {"shape": shape})
+        fits = len(spec.classes) == len(set(spec.classes)) == shape.classes
+        require(fits, f"{folder}'s run.json must name {shape.classes} different classes, as its weights have")
+        return spec, info["training"]
+
+
+def find_cache(training: dict[str, Any]) -> Path | None:
+    """Where the cache that a run was trained on is now, if it is in a likely place."""
+    for name in filter(None, (training.get("cache"), training.get("cache_folder"), "cache")):
+        with suppress(UserError, KeyError):
+            info = read_json(Path(name, "cache.json"), "a cache", cache.FORMAT)
+            if training["cache_id"] in (info["id"], *info.get("earlier", ())):
+                return Path(name)
+    return None
+
+
+def find_decoder(folder: Path, training: dict[str, Any]) -> Path | None:
+    """The one fitted on the run's cache may be newer than the run's copy. Only --decoder beats it."""
+    places = [folder] if training.get("decoder") else [find_cache(training), folder]
+    return next((path for place in places if place and (path := place / decoders.FILE).exists()), None)
 
 
 def export(folder: Path, loaded: Checkpoint, decoder: decoders.Decoder | None) -> None:
     """A run with only what sampling needs. The weights come last, so a half-written one does not load."""
-    require(not folder.is_file() and is_vacant(folder), f"{folder} exists. Choose a new or empty folder")
     write_run(folder, loaded.spec, loaded.stats, training={})
     if decoder:
         decoder.save(folder / decoders.FILE, loaded.spec.encoder)
@@ -104,15 +123,14 @@ def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoi
     if path.is_file():
         return load_official(path, weights, stats)
     require(stats is None, "--stats is for official checkpoints. A run holds its own statistics")
-    spec = read_run(path)[0]
+    spec, training = read_run(path)
     require((path / STATE).exists(), f"{path} has not saved any weights yet")
     with reading(path / STATE, "this run's weights"):
         tensors, record = read_tensors(path / STATE, f"{weights}.")
         require(tensors, f"{path} holds no {weights} weights. A run that was saved for sampling has only ema")
         model = RiT.from_weights(spec.shape, tensors)
         step = record["step"]
-    decoder = path / decoders.FILE
-    return Checkpoint(model, spec, load_stats(path), decoder if decoder.exists() else None, step)
+    return Checkpoint(model, spec, load_stats(path), find_decoder(path, training), step)
 
 
 def load_together(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoint:

@@ -48,6 +48,8 @@ def find(query: str, classes: list[str]) -> int:
 def choose_labels(queries: Sequence[str], num: int | None, classes: list[str]) -> list[int]:
     """The classes in turn, so that any number of pictures is as balanced as it can be."""
     chosen = [find(query, classes) for query in queries] or list(range(len(classes)))
+    enough = not queries or not num or num >= len(chosen)
+    require(enough, f"--num is the total, and {num} cannot cover {len(chosen)} classes")
     if not queries and len(chosen) > (num or 16):
         return np.linspace(0, len(classes) - 1, num or 16).round().astype(int).tolist()
     return np.resize(chosen, num or 8 * len(chosen)).tolist()

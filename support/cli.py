@@ -3,6 +3,7 @@
 import json
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import tyro
@@ -15,13 +16,20 @@ from support.parallel import RANK
 T = TypeVar("T")
 
 
+def parse(config_type: type[T], **options: Any) -> T:
+    """If the flags lead to other `defaults`, as a run's --out does, they are read again over those."""
+    config = tyro.cli(config_type, **options)
+    if hasattr(config, "defaults"):
+        config = tyro.cli(config_type, default=config.defaults(), **options)
+    return config
+
+
 def run(main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: str = "--batch") -> None:
     """Parse the flags, call `main`, and print its result. `smaller` is what to lower if memory runs out."""
     if hasattr(config_type, "micro_batch"):
         smaller = "--micro-batch, or pass --checkpoint-activations"
     try:
-        config = tyro.cli(config_type, description=sys.modules[main.__module__].__doc__)
-        result = main(config)
+        result = main(parse(config_type, description=sys.modules[main.__module__].__doc__))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:  # only CUDA has an exception type for this
@@ -42,11 +50,36 @@ def command(module: str) -> str:
     return module.replace(".", " ") if "." in module else f"python {module}.py"
 
 
-def say(message: str) -> None:
-    if RANK == 0:
-        tqdm.write(message, file=sys.stderr)
+class Stderr:
+    """A closed terminal, or a `tee` that Ctrl-C ended first, must not keep a job from saving."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            sys.stderr.write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            sys.stderr.flush()
+
+
+STDERR = Stderr()
+
+
+def say(message: str, any_process: bool = False) -> None:
+    if RANK == 0 or any_process:
+        tqdm.write(message, file=STDERR)
 
 
 def progress(label: str, count: int, initial: int = 0) -> tqdm:
-    interval = 0.2 if sys.stderr.isatty() else 10  # keeps log files short
-    return tqdm(desc=label, total=count, initial=initial, disable=RANK > 0, mininterval=interval)
+    return tqdm(
+        desc=label,
+        total=count,
+        initial=initial,
+        disable=RANK > 0,
+        mininterval=0.2 if sys.stderr.isatty() else 10,  # keeps log files short
+        dynamic_ncols=sys.stderr.isatty(),
+        file=STDERR,
+    )

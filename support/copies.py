@@ -3,6 +3,7 @@
 Nearness is the cosine between all of two images' standardised patch features: 1 for a copy.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -13,7 +14,6 @@ from torch import Tensor
 
 from support.cache import Cache, pixel_hashes
 from support.cli import say
-from support.decoders import Decoder
 from support.errors import UserError
 from support.figures import save_sheet
 from support.images import Images, spread
@@ -57,7 +57,12 @@ def originals(cache: Cache, rows: np.ndarray) -> Tensor | None:
 
 
 def check(
-    cache: Cache, samples: Tensor, training: np.ndarray, held_out: np.ndarray, decoder: Decoder, path: Path
+    cache: Cache,
+    samples: Tensor,
+    training: np.ndarray,
+    held_out: np.ndarray,
+    decode: Callable[[Tensor], Tensor],
+    path: Path,
 ) -> dict[str, float]:
     """Compare raw features with the `training` rows, and draw the nearest pairs of each kind."""
     # With nothing held out, a training image's nearest other one measures the same thing.
@@ -73,12 +78,12 @@ def check(
     pixels = originals(cache, shown)
     if pixels is None:
         say(f"{cache.info['source']} has moved or changed since encoding, so {path} shows decoded images")
-        pixels = decoder.pixels(cache.read(shown))
+        pixels = decode(cache.read(shown))
     mirrored = np.flatnonzero(views[top])
     pixels[mirrored] = pixels[mirrored].flip(2)
     near_fake, near_real, probed = pixels.split([len(top_fake), len(top_real), len(top_real)])
     sheet = [
-        ("samples", decoder.pixels(samples[top_fake])),
+        ("samples", decode(samples[top_fake])),
         (f"nearest, up to {fake.max():.2f}", near_fake),
         (f"{kind} images", probed),
         (f"nearest, up to {real.max():.2f}", near_real),

@@ -32,7 +32,7 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     require(path.exists(), f"{path} does not exist (expected {kind})")
     try:
         yield
-    except UserError:
+    except (UserError, MemoryError):
         raise
     except Exception as error:
         cause = " ".join(str(error).split())[:200]

@@ -1,9 +1,10 @@
 """Files that survive a kill or a full disk: tensors and JSON, each written whole or not at all."""
 
+import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -55,6 +56,14 @@ def read_metadata(path: Path) -> Any:
     return read_tensors(path, "no tensor has this name")[1]
 
 
+def fingerprint(tensors: Iterable[Tensor]) -> str:
+    """Tells sets of weights apart. Of a large tensor it reads 65,536 evenly spaced values."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().flatten()[:: tensor.numel() // 2**16 + 1].cpu().numpy().tobytes())
+    return digest.hexdigest()[:8]
+
+
 def write_json(path: Path, value: object) -> None:
     with atomic(path) as scratch:
         scratch.write_text(json.dumps(value, indent=1, default=str) + "\n")
@@ -70,4 +79,6 @@ def read_json(path: Path, kind: str, version: int) -> dict[str, Any]:
 
 def is_vacant(folder: Path) -> bool:
     """True if the folder is absent, or holds only hidden files such as `atomic`'s leftovers."""
-    return not folder.exists() or all(path.name.startswith(".") for path in folder.iterdir())
+    if not folder.is_dir():
+        return not folder.exists()
+    return all(path.name.startswith(".") for path in folder.iterdir())

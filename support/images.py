@@ -6,83 +6,37 @@ import math
 import os
 import unicodedata
 import zipfile
-from collections.abc import Iterable, Iterator
-from contextlib import nullcontext, suppress
-from importlib import import_module
-from importlib.util import find_spec
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 
 from support.cli import say
 from support.errors import reading, require
+from support.own_files import is_ours, own_pictures
 from support.parallel import prefetch
+from support.pictures import open_heic, prepare
 
 HEIC = {".heic", ".heif"}
+HEIC_ADVICE = "HEIC needs `pip install pillow-heif`"
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"} | HEIC
 CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}  # and every name that starts with a dot
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "dev", "eval"}
-MAX_PIXELS = 500_000_000  # above any camera's; Pillow's own limit refuses a 200-megapixel phone
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """Upright, 8 bits a colour, and transparency laid over white."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode[0] in "IF":  # deep greyscale, which Pillow's `convert` would clip to white
-        values = np.asarray(image)
-        white = 1.0 if image.mode == "F" else 65535.0
-        within = values.min() >= 0 and values.max() <= white
-        require(within, f"the picture's values are outside 0 to {white:g}")
-        image = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+def find_images(root: Path) -> tuple[list[tuple[tuple[str, ...], str]], list[str]]:
+    """(names from the root down, path) of each image, once, in an order that no file system affects.
 
-
-def crop(image: Image.Image, size: int) -> np.ndarray:
-    """ADM's centre crop, which the released model was trained on. Returns (size, size, 3) uint8."""
-    require(max(image.size) / min(image.size) * size**2 <= MAX_PIXELS, "it is too long and thin to resize")
-    while min(image.size) >= 2 * size:
-        image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-    scale = size / min(image.size)
-    image = image.resize((round(image.width * scale), round(image.height * scale)), Image.Resampling.BICUBIC)
-    left = (image.width - size) // 2
-    top = (image.height - size) // 2
-    return np.asarray(image.crop((left, top, left + size, top + size)))
-
-
-def prepare(source: str | Path | Image.Image, size: int) -> np.ndarray:
-    """Any picture as the encoder gets it."""
-    with nullcontext(source) if isinstance(source, Image.Image) else Image.open(source) as image:
-        require(image.width * image.height <= MAX_PIXELS, f"it has over {MAX_PIXELS:,} pixels")
-        return crop(to_rgb(image), size)
-
-
-def load_one(picture: str | Path | Image.Image, size: int) -> torch.Tensor:
-    """For a picture that was asked for by itself: it is refused, where a folder's would be skipped."""
-    if isinstance(picture, Image.Image):
-        return torch.tensor(prepare(picture, size))
-    kind = type(picture).__name__
-    require(isinstance(picture, str | Path), f"a picture must be a PIL image or a path, not a {kind}")
-    path = Path(picture).expanduser()
-    open_heic()
-    with reading(path, "an image"):
-        return torch.tensor(prepare(path, size))
-
-
-def open_heic() -> None:
-    if find_spec("pillow_heif"):
-        import_module("pillow_heif").register_heif_opener()
-
-
-def find_images(root: Path) -> list[tuple[tuple[str, ...], str]]:
-    """(names from the root down, path) of each image, once, in an order that no file system affects."""
+    Also notices of what was left out.
+    """
     found = []
     seen = set()
     others = 0
+    outputs = []
     queue: list[tuple[tuple[str, ...], str]] = [((), os.path.realpath(root))]
     links: list[tuple[tuple[str, ...], str]] = []  # followed last, so a file's own place decides its class
     while queue or links:
@@ -91,8 +45,11 @@ def find_images(root: Path) -> list[tuple[tuple[str, ...], str]]:
             continue
         seen.add(real)
         if os.path.isdir(real):
-            for entry in sorted(os.scandir(real), key=lambda entry: entry.name, reverse=True):
-                if not entry.name.startswith(".") and entry.name not in CLUTTER:
+            entries = sorted(os.scandir(real), key=lambda entry: entry.name, reverse=True)
+            if ours := own_pictures(Path(real), (entry.name for entry in entries)):
+                outputs.append(root.joinpath(*names))
+            for entry in entries:
+                if not entry.name.startswith(".") and entry.name not in CLUTTER and entry.name not in ours:
                     name = unicodedata.normalize("NFC", os.fsencode(entry.name).decode(errors="replace"))
                     if entry.is_symlink():
                         links.append(((*names, name), os.path.realpath(entry.path)))
@@ -102,9 +59,10 @@ def find_images(root: Path) -> list[tuple[tuple[str, ...], str]]:
             found.append((names, real))
         else:
             others += 1
+    notices = [f"leaving out nanoRiT's own pictures in {', '.join(map(str, outputs))}"] if outputs else []
     if others:
-        say(f"ignoring {others} file(s) in {root} without an image suffix")
-    return sorted(found)
+        notices.append(f"ignoring {others} file(s) in {root} without an image suffix")
+    return sorted(found), notices
 
 
 class Images:
@@ -112,14 +70,11 @@ class Images:
 
     def __init__(self, path: Path) -> None:
         require(path.exists(), f"{path} does not exist (expected a folder of images or an .npz)")
-        self.path = path / "images" if (path / "samples.json").is_file() else path  # sample.py's output
-        if self.path != path:
-            with reading(path / "samples.json", "a record of samples"):
-                complete = json.loads((path / "samples.json").read_text())["complete"]
-            require(complete, f"{path} holds only part of its samples: sample.py has not finished")
-            require(self.path.exists(), f"{path} holds no pictures: it was sampled without a decoder")
+        self.path = path
         self.files: list[tuple[tuple[str, ...], str]] = []
-        self.skipped: list[str] = []
+        self.skipped: set[int] = set()
+        self.reads_heic = open_heic()
+        self.named = False  # whether the classes have names that someone gave them
         names = self.open_folder() if path.is_dir() else self.open_npz()
         require(len(names), f"found no images in {path} (looked for {' '.join(sorted(SUFFIXES))})")
         classes, self.labels = np.unique(names, return_inverse=True)
@@ -129,13 +84,23 @@ class Images:
         return len(self.labels)
 
     def open_folder(self) -> np.ndarray:
-        Image.MAX_IMAGE_PIXELS = None  # MAX_PIXELS takes its place
-        open_heic()
-        self.files = find_images(self.path)
+        Image.MAX_IMAGE_PIXELS = None  # `prepare` has a higher limit of its own
+        self.files, notices = find_images(self.path)
+        if not self.files and is_ours(record := self.path / "samples.json"):  # samples, and no photos beside
+            with reading(record, "a record of samples"):
+                complete = json.loads(record.read_text())["complete"]
+            require(complete, f"{self.path} holds only part of its samples. Repeat its command to finish it")
+            drawn = (self.path / "images").exists()
+            require(drawn, f"{self.path} holds no pictures: it was sampled without a decoder")
+            self.path /= "images"
+            self.files, notices = find_images(self.path)
+        for notice in notices:
+            say(notice)
         tops = {names[0] for names, _ in self.files if len(names) > 1}
         splits = sorted(top for top in tops if top.lower().rstrip("0123456789_-") in SPLITS)
         cause = f"{self.path} holds data splits ({', '.join(splits)}), not classes"
         require(len(splits) < 2 and (not splits or len(tops) > 1), f"{cause}. Pass one of those folders")
+        self.named = bool(tops)
         own = self.path.resolve().name
         if tops and (loose := sum(len(names) == 1 for names, _ in self.files)):
             say(f"{loose} image(s) lie beside the class folders of {self.path}: they form the class '{own}'")
@@ -157,6 +122,7 @@ class Images:
                 labels = arrays.get("labels", arrays.get("arr_1", np.full(shape[0], self.path.stem))).ravel()
                 self.names = [str(name) for name in arrays.get("classes", [])]
         require(len(labels) == shape[0], f"{self.path} has {shape[0]} images but {len(labels)} labels")
+        self.named = bool(self.names)
         return labels
 
     def name_labels(self, labels: np.ndarray) -> list[str]:
@@ -195,12 +161,40 @@ class Images:
     def load(self, index: int, source: str | np.ndarray, size: int) -> np.ndarray | None:
         try:
             return prepare(source if isinstance(source, str) else Image.fromarray(source), size)
+        except MemoryError:  # which says nothing about the file
+            raise
         except Exception as error:  # Pillow's decoders raise many types on a damaged file
-            name = self.path.joinpath(*self.files[index][0]) if self.files else Path(f"{self.path}[{index}]")
-            needs_extra = name.suffix.lower() in HEIC and not find_spec("pillow_heif")
-            say(f"skipping {name}: {'HEIC needs `pip install pillow-heif`' if needs_extra else error}")
-            self.skipped.append(str(name))
+            cause = HEIC_ADVICE if self.needs_extra(index) else error
+            say(f"skipping {self.name(index)}: {cause}", any_process=True)
+            self.skipped.add(index)
             return None
+
+    def name(self, index: int) -> str:
+        return str(self.path.joinpath(*self.files[index][0])) if self.files else f"{self.path}[{index}]"
+
+    def indices_of(self, names: list[str]) -> list[int]:
+        """The inverse of `name`, even if the folder was given by another path then."""
+        if not self.files:
+            return [int(name.rpartition("[")[2][:-1]) for name in names]
+        places = {parts: index for index, (parts, _) in enumerate(self.files)} if names else {}
+        indices = []
+        for parts in (Path(name).parts for name in names):
+            endings = (parts[start:] for start in range(len(parts)))
+            indices.append(next(places[ending] for ending in endings if ending in places))
+        return indices
+
+    def needs_extra(self, index: int) -> bool:
+        return Path(self.name(index)).suffix.lower() in HEIC and not self.reads_heic
+
+    def require_few_lost(self, lost: Collection[int], tried: int) -> None:
+        """A few damaged files are skipped. Many, or a whole class, would make it another data set."""
+        if not lost:
+            return
+        advice = HEIC_ADVICE if any(map(self.needs_extra, lost)) else "Repair or remove them"
+        many = f"{len(lost)} of {tried} images cannot be read, such as {self.name(min(lost))}"
+        require(len(lost) <= min(max(tried / 10, 5), tried / 2), f"{many}. {advice}")
+        gone = [self.classes[y] for y in np.setdiff1d(self.labels, np.delete(self.labels, list(lost)))]
+        require(not gone, f"{self.path} has no readable image of the class {', '.join(gone[:5])}. {advice}")
 
     def batches(
         self, indices: Iterable[int], size: int, batch: int

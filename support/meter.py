@@ -1,6 +1,7 @@
 """The values that a training step logs."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -14,10 +15,13 @@ class Meter:
     They stay on the device until `means`, since reading one makes the host wait for the GPU.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, earlier: Iterable[dict[str, float]] = ()) -> None:
         self.device = device
         self.current: dict[str, list[Tensor]] = defaultdict(list)
         self.steps: list[dict[str, Tensor]] = []
+        for values in earlier:
+            self.add(1, **values)
+            self.end_step()
 
     def add(self, share: float = 1, **values: Tensor | float) -> None:
         for name, value in values.items():
@@ -35,9 +39,15 @@ class Meter:
         return names, torch.stack(rows)
 
     def means(self) -> dict[str, float]:
-        """Over all processes, and over the steps since the last call."""
+        """Over all processes, and over the steps so far."""
         names, table = self.table()
         means = (total(table.mean(dim=0)) / WORLD).tolist()
         shares = [sum(name in step for step in self.steps) / len(self.steps) for name in names]
-        self.steps.clear()
         return {name: mean / share for name, mean, share in zip(names, means, shares, strict=True)}
+
+    def values(self) -> list[dict[str, float]]:
+        """Each step's, over all processes. A new meter takes them as `earlier`."""
+        names, table = self.table()
+        rows = (total(table) / WORLD).tolist()
+        pairs = zip(self.steps, rows, strict=True)
+        return [{name: row[names.index(name)] for name in step} for step, row in pairs]

@@ -1,87 +1,174 @@
-"""A folder of samples: pictures, a grid, latents and ADM's .npz, written as the batches arrive."""
+"""A folder of samples: pictures, a grid, latents and ADM's .npz, written as the batches arrive.
 
+A job that was killed goes on from its first missing picture, if it is given the same weights and settings.
+"""
+
+import io
+import json
+import math
 import zipfile
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import count
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain, count
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
+from support.checkpoint import Checkpoint
 from support.classes import folder_names, synonyms
 from support.cli import progress
-from support.errors import require
+from support.decoders import Decoder
+from support.errors import reading, require
 from support.figures import save_sheet
-from support.files import atomic, write_json
-from support.parallel import RANK, WORLD, barrier, gather
+from support.files import atomic, fingerprint, is_vacant, write_json
+from support.lock import Busy, locked
+from support.own_files import is_ours
+from support.parallel import RANK, WORLD, barrier, gather, on_first
 
+NUMBERED = Path("out/samples")
 OURS = ("images", "grid.png", "latents.npy", "samples.npz", "samples.json")
+FREE = ("ckpt", "step", "decoder", "stats", "out", "batch", "compile", "npz")  # to change when a job resumes
 GRID_ROWS = 16
 GRID_COLUMNS = 8
 
 
-def write_npy_header(file: IO[bytes], dtype: str, shape: tuple[int, ...]) -> None:
+def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
     """The rows can then be appended one by one, so no set is too large for memory."""
+    file = io.BytesIO()
     np.lib.format.write_array_header_1_0(file, {"descr": dtype, "fortran_order": False, "shape": shape})
+    return file.getvalue()
+
+
+def obstacle(folder: Path, job: dict[str, Any]) -> str:
+    """Why this job may not write here. Empty if the folder has no samples, or has part of this job's."""
+    taken = ", ".join(name for name in OURS if (folder / name).exists())
+    if not taken:
+        return ""
+    record = {"complete": True}
+    if is_ours(folder / "samples.json"):
+        with reading(folder / "samples.json", "a record of samples"):
+            record = json.loads((folder / "samples.json").read_text())
+    if record["complete"]:
+        return f"already holds {taken}"
+    if record.get("weights_hash") != job["weights_hash"]:
+        return f"was begun with other weights, of step {record.get('step')}"
+    if record.get("decoder_hash") != job["decoder_hash"]:
+        return "was begun with another decoder"
+    changed = [key for key in job if key not in FREE and record.get(key) != job[key]]
+    return "; ".join(f"was begun with {key} {record.get(key)}, not {job[key]}" for key in changed)
+
+
+def claim_numbered(job: dict[str, Any], stack: ExitStack) -> Path:
+    """Lock the folder of an unfinished job like this one, or else the first that is free."""
+    begun = sorted(path.parent for path in NUMBERED.glob("*/samples.json") if not obstacle(path.parent, job))
+    folders = chain(begun, filter(is_vacant, (NUMBERED / f"{number:03}" for number in count(1))))
+    while True:
+        folder = next(folders)
+        with suppress(Busy), ExitStack() as attempt:
+            attempt.enter_context(locked(folder))
+            if not obstacle(folder, job):  # another job may have finished here meanwhile
+                stack.push(attempt.pop_all())
+                return folder
 
 
 class Outputs:
-    def __init__(self, folder: Path | None, classes: list[str], labels: list[int]) -> None:
-        """Choose a folder that holds no samples. Writes nothing."""
-        numbered = (Path("out/samples") / f"{number:03}" for number in count(1))
-        self.folder = folder or next(path for path in numbered if not path.exists())
-        self.require_unused()
-        self.classes = classes
-        self.names = folder_names(classes)
+    folder: Path
+
+    def __init__(
+        self, settings: dict[str, Any], loaded: Checkpoint, decoder: Decoder | None, labels: list[int]
+    ) -> None:
+        """`settings` are the script's flags, as they took effect. Writes nothing."""
+        self.record: dict[str, Any] = settings | {
+            "step": loaded.step,
+            "weights_hash": fingerprint([*loaded.model.parameters(), loaded.stats.mean, loaded.stats.var]),
+            "decoder_hash": fingerprint(decoder.parameters()) if decoder else None,
+        }
+        self.pictures = decoder is not None
+        self.latent_shape = tuple(loaded.stats.mean.shape)
+        self.header = npy_header("<f4", (len(labels), *self.latent_shape))
+        self.classes = loaded.spec.classes
+        self.names = folder_names(self.classes)
         self.labels = labels
         self.pool = ThreadPoolExecutor(4)
-        self.claimed = False
+        self.begun = False
         self.pending: list[Future[None]] = []
 
-    def require_unused(self) -> None:
-        require(not self.folder.is_file(), f"--out {self.folder} is a file, not a folder")
-        taken = ", ".join(name for name in OURS if (self.folder / name).exists())
-        require(not taken, f"{self.folder} already holds {taken}. Choose another --out")
+    @contextmanager
+    def open(self) -> Iterator[None]:
+        """Choose the folder. One that was asked for by name is locked already."""
+        job = json.loads(json.dumps(self.record, default=str))  # as it would read back
+        with ExitStack() as stack, self.pool:
+            self.folder = self.record["out"] or on_first(lambda: claim_numbered(job, stack))
+            self.record["out"] = self.folder
+            cause = on_first(lambda: obstacle(self.folder, job))
+            require(not cause, f"{self.folder} {cause}. Choose another --out")
+            yield
 
     def path(self, index: int) -> Path:
         return self.folder / "images" / self.names[self.labels[index]] / f"{index:06}.png"
 
+    def latent_bytes(self, rows: int) -> int:
+        return len(self.header) + 4 * rows * math.prod(self.latent_shape)
+
+    def first_missing(self) -> int:
+        """At most the last index, so that a job always draws a batch, and counts its passes."""
+        latents = self.folder / "latents.npy"
+        written = latents.stat().st_size if latents.exists() else 0
+        for index in range(len(self.labels)):
+            if self.pictures and not self.path(index).exists():
+                break
+            if self.record["latents"] and written < self.latent_bytes(index + 1):
+                break
+        return index
+
     def rounds(self, batch: int) -> Iterator[list[int]]:
         """This process's pictures, a batch at a time. In the last round it may get none."""
         indices = range(len(self.labels))
-        with progress("sample", len(indices)) as bar:
-            for first in indices[:: batch * WORLD]:
-                everyone = indices[first : first + batch * WORLD]
+        stride = batch * WORLD
+        self.start = on_first(self.first_missing) // stride * stride  # the same batches round the same way
+        with progress("sample", len(indices), self.start) as bar:
+            for first in indices[self.start :: stride]:
+                everyone = indices[first : first + stride]
                 yield list(everyone[RANK * batch : (RANK + 1) * batch])
                 bar.update(len(everyone))
 
-    def add(self, indices: list[int], pixels: Tensor | None, latents: Tensor | None) -> None:
+    def begin(self) -> None:
+        """Only once a batch has been drawn, so that a job which cannot draw leaves nothing."""
+        if RANK == 0:
+            write_json(self.folder / "samples.json", {"complete": False, **self.record})
+            if self.record["latents"]:
+                with open(self.folder / "latents.npy", "ab") as file:
+                    file.truncate(self.latent_bytes(self.start) if self.start else 0)
+                    file.write(b"" if self.start else self.header)
+        barrier()
+        self.begun = True
+
+    def add(self, indices: list[int], pixels: Tensor | None, latents: Tensor) -> None:
         """Called by every process in every round. PNGs are compressed while the next batch is sampled."""
-        if not self.claimed:
-            self.require_unused()  # again: another job may have started meanwhile
-            barrier()
-            if RANK == 0:
-                write_json(self.folder / "samples.json", {"complete": False})
-            self.claimed = True
+        if not self.begun:
+            self.begin()
         self.wait()
         if pixels is not None:
             pictures = zip(indices, pixels.numpy(), strict=True)
             self.pending = [self.pool.submit(self.save, index, picture) for index, picture in pictures]
-        if latents is not None:
+        if self.record["latents"]:
             parts = gather(latents.cpu().numpy())
             if RANK == 0:
                 with open(self.folder / "latents.npy", "ab") as file:
-                    if file.tell() == 0:
-                        write_npy_header(file, "<f4", (len(self.labels), *latents.shape[1:]))
                     file.writelines(part.tobytes() for part in parts)
 
     def save(self, index: int, pixels: np.ndarray) -> None:
-        self.path(index).parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(self.path(index))
+        """A picture that has its name is whole."""
+        path = self.path(index)
+        scratch = path.with_name(f".{path.name}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels).save(scratch)
+        scratch.replace(path)
 
     def read(self, index: int) -> np.ndarray:
         with Image.open(self.path(index)) as image:
@@ -91,15 +178,18 @@ class Outputs:
         for job in self.pending:
             job.result()
 
-    def finish(self, pictures: bool, npz: bool, settings: dict[str, Any]) -> None:
+    def finish(self, **measured: float) -> dict[str, Any]:
+        """Returns the job's result."""
         self.wait()
         barrier()
+        result = measured | self.record
         if RANK == 0:
-            if pictures:
+            if self.pictures:
                 self.save_grid()
-            if npz:
+            if self.record["npz"]:
                 self.save_npz()
-            write_json(self.folder / "samples.json", {"complete": True, **settings})
+            write_json(self.folder / "samples.json", {"complete": True, **result})
+        return result
 
     def save_grid(self) -> None:
         classes = list(dict.fromkeys(self.labels))[:GRID_ROWS]
@@ -115,7 +205,7 @@ class Outputs:
         order = np.random.default_rng(0).permutation(len(self.labels))
         with atomic(self.folder / "samples.npz") as scratch, zipfile.ZipFile(scratch, "w") as archive:
             with archive.open("arr_0.npy", "w", force_zip64=True) as file:
-                write_npy_header(file, "|u1", (len(order), *self.read(0).shape))
+                file.write(npy_header("|u1", (len(order), *self.read(0).shape)))
                 file.writelines(self.read(index).tobytes() for index in order)
             with archive.open("arr_1.npy", "w") as file:
                 np.save(file, np.array(self.labels)[order])

@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from support.cache import Cache
+from support.cli import say
 from support.errors import require
 from support.images import Images, spread
 
@@ -27,9 +28,20 @@ class Pairs:
         self.lots = math.ceil(len(self.images) / capacity)
         self.steps_a_lot = math.ceil(len(self.images) / self.lots / batch)  # one pass
         self.load(0)
+        self.require_most()
         held_out = spread(len(self.rows), min(len(self.rows) // 20 + 1, 256))
         self.held_rows = self.rows[held_out]
         self.held_pixels = self.pixels[held_out]
+
+    def require_most(self) -> None:
+        """Each lot is a fair sample of the folder, so the first tells how many of the images still match."""
+        distinct = len(np.unique(self.cache.hashes))
+        found = min(len(self.rows) * self.lots, distinct)
+        amount = f"{'about ' if self.lots > 1 else ''}{found} of the cache's {distinct} images"
+        advice = "Pass the ones that were encoded as --images, or encode these"
+        require(found >= 0.8 * distinct, f"{self.images.path} holds only {amount}. {advice}")
+        if found < distinct and self.lots == 1:
+            say(f"fitting on the {amount} that {self.images.path} still holds")
 
     def load(self, lot: int) -> None:
         self.lot = lot

@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+
+from support.errors import UserError
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -49,6 +51,19 @@ def gather(value: T) -> list[T]:
     if WORLD > 1:
         dist.all_gather_object(values, value)
     return values
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Do it in the first process alone. All get its result, or its refusal."""
+    outcome: Any = None
+    try:
+        outcome = work() if RANK == 0 else None
+    except UserError as error:
+        outcome = error
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome
 
 
 def data_parallel(model: nn.Module) -> nn.Module:

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from support import download, released
 from support.errors import reading, require
+from support.files import fingerprint
 
 # 8-bit images to "pool", and with Inception to "spatial" and "logits" too.
 Extractor = Callable[[Tensor], dict[str, Tensor]]
 FIDELITY = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0"
 INCEPTION_URL = f"{FIDELITY}/weights-inception-2015-12-05-6726825d.pth"
 INCEPTION_SHA256 = "6726825d"
+PUBLISHED_ENCODERS = {"7dab8dcb", "b640e0ba"}  # the fingerprints of DINOv2-S and DINOv2-B
 VAE = "stabilityai/sd-vae-ft-mse"
 
 
@@ -39,6 +41,13 @@ def frozen(name: str, weights: Path | None = None, **options: Any) -> Any:
     with reading(weights, f"the weights of {name}"):
         model = timm.create_model(name, True, pretrained_cfg_overlay=source, num_classes=0, **options)
     return model.eval().requires_grad_(False)
+
+
+def unless_published(vit: Any) -> str:
+    """What to add to an encoder's name, so that other weights never pass for the published ones."""
+    weights = vit.state_dict()
+    digest = fingerprint(weights[key] for key in weights if key != "pos_embed")  # which follows the size
+    return "" if digest in PUBLISHED_ENCODERS else f" with weights {digest}"
 
 
 def normalize(image: Tensor, model: Any) -> Tensor:

@@ -1,6 +1,8 @@
 """The two sides of a score: images, saved moments, or a published reference by name."""
 
 import hashlib
+import json
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +12,8 @@ import torch
 from torch import Tensor
 
 from support import download, released
+from support.classes import folder_names
+from support.cli import say
 from support.errors import reading, require
 from support.files import atomic
 from support.images import Images, spread
@@ -25,6 +29,7 @@ NAMED = {  # url, size, checksum
     "imagenet256-adm": (f"{ADM}/VIRTUAL_imagenet256_labeled.npz", "about 1.5 GB", ""),
 }
 ARRAYS = {"pool": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}  # ADM's names for the moments
+NOTABLE_MIX = 0.05
 
 
 @dataclass
@@ -34,13 +39,6 @@ class Summary:
     moments: dict[str, tuple[Tensor, Tensor]]  # mean and covariance of "pool" and "spatial"
     kept: dict[str, Tensor]  # "pool" and "logits" of individual images, up to a limit
     count: int | None
-
-    def save(self, path: Path, network: str, size: int) -> None:
-        arrays: dict[str, Any] = {"features": network, "size": size, "count": self.count, **self.kept}
-        for key, moments in self.moments.items():
-            arrays |= dict(zip(ARRAYS[key], moments, strict=True))
-        with atomic(path) as scratch, open(scratch, "wb") as file:
-            np.savez(file, **arrays)
 
 
 class Side:
@@ -77,12 +75,33 @@ class Side:
         return 256 if self.name in NAMED else None
 
     def square_size(self) -> int | None:
-        """The common side of a set of square images, judged by a few of them."""
+        """The common side of a set of square images before any resizing, judged by a few of them."""
         if self.images is None:
-            return None
+            return int(self.stored.get("square_size", 0)) or None
         sizes = {size for size in map(self.images.native_size, spread(len(self.images), 16)) if size}
         width, height = sizes.pop() if len(sizes) == 1 else (0, 1)
         return width if width == height and width <= 512 else None
+
+    def skipped(self) -> list[str]:
+        return sorted(map(self.images.name, self.images.skipped)) if self.images else []
+
+    def class_counts(self) -> dict[str, int]:
+        """Under the names that a folder of samples would give them. Empty if the classes have no names."""
+        if self.images is None:
+            return json.loads(str(self.stored.get("classes", "{}")))
+        if not self.images.named:
+            return {}
+        names = folder_names(self.images.classes)
+        return Counter(names[label] for label in np.delete(self.images.labels, list(self.images.skipped)))
+
+    def save(self, path: Path, summary: Summary, network: str, size: int) -> None:
+        arrays: dict[str, Any] = {"features": network, "size": size, "count": summary.count, **summary.kept}
+        arrays |= {"square_size": self.square_size() or 0, "classes": json.dumps(self.class_counts())}
+        for key, moments in summary.moments.items():
+            arrays |= dict(zip(ARRAYS[key], moments, strict=True))
+        require(not path.exists(), f"another job has written {path} meanwhile. Choose another --save")
+        with atomic(path) as scratch, open(scratch, "wb") as file:
+            np.savez(file, **arrays)
 
     def summary(self, measured: Summary | None) -> Summary:
         """ADM's batch carries the moments of all ImageNet. Its images serve only for precision and recall."""
@@ -99,12 +118,33 @@ class Side:
 
 def common_size(sides: list[Side], asked: int | None) -> int:
     """The size at which both sides are cropped. The generated one comes first."""
+    generated = sides[0].square_size()
     fixed = [size for side in sides if (size := side.fixed_size())]
-    size = asked or sides[0].square_size() or next(iter(fixed), 256)
+    size = asked or sides[0].fixed_size() or generated or next(iter(fixed), 256)
+    if generated and len(sides) == 2:
+        # Enlarged samples lack detail that the real images have, and the score would count that against them.
+        largest = max([size, *fixed])
+        detail = min(largest, sides[1].square_size() or largest)
+        cause = f"the generated images have {generated} pixels, and would be enlarged to {largest}"
+        advice = f"Score against the real images, or moments of them, at --size {generated}"
+        require(detail <= generated, f"{cause}. {advice}")
     for made_at in fixed:
         cause = f"the moments are of {made_at}-pixel crops, not {size}"
-        require(made_at == size, f"{cause}. Pass --size {made_at}")
+        require(made_at == size, f"{cause}. Pass --size {made_at}, or save them again at --size {size}")
     return size
+
+
+def compare_classes(generated: Side, real: Side) -> dict[str, Any]:
+    """The share of the generated images that would have to change class for the two mixes to match."""
+    ours, theirs = generated.class_counts(), real.class_counts()
+    if not ours or not theirs:
+        return {}
+    scale = sum(ours.values()) / sum(theirs.values())
+    surplus = sum(max(count - scale * theirs.get(name, 0), 0) for name, count in ours.items())
+    difference = surplus / sum(ours.values())
+    if difference > NOTABLE_MIX:
+        say(f"note: the two sides' mixes of classes differ by {difference:.0%}, which raises the distance")
+    return {"class_mix_difference": difference}
 
 
 def network_name(features: str, weights: Path | None) -> str:

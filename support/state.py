@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from support.checkpoint import Checkpoint
-from support.errors import reading, require
-from support.files import read_metadata, read_tensors
+from support.errors import reading
+from support.files import read_tensors
 from support.optimizer import Optimizer
 from support.parallel import data_parallel
 
@@ -38,10 +38,9 @@ class State:
     def restore(self, path: Path) -> dict[str, Any]:
         """Load saved `tensors`, a part at a time to spare memory. Returns the record saved with them."""
         with reading(path, "this run's checkpoint"):
-            self.step = read_metadata(path)["step"]
             for name, net in {"raw": self.model, **self.averages}.items():
                 net.load_state_dict(read_tensors(path, f"{name}.")[0])
             moments, record = read_tensors(path, "adam.")
-            require(record["step"] == self.step, f"another job is still saving to {path}. Stop it first")
+            self.step = record["step"]
             self.optimizer.restore(moments)
         return record

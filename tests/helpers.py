@@ -9,12 +9,12 @@ from pathlib import Path
 import numpy as np
 import timm
 import torch
-import tyro
 from PIL import Image
 from safetensors.torch import save_file
 
 from model import RiT, Shape
-from support.cache import CacheWriter
+from support import cli
+from support.cache_writer import CacheWriter
 
 ROOT = Path(__file__).parent.parent
 GOLDEN = ROOT / "tests/golden"
@@ -24,7 +24,8 @@ TINY_DECODER = GOLDEN / "rae_decoder_tiny.pt"
 OFFICIAL = ["--ckpt", TINY, "--stats", TINY_STATS, "--decoder", TINY_DECODER]
 TINY_ENCODER = "an encoder of width 24"
 SIGNAL_AT = """
-import os, runpy, sys
+import os, runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits it as ignored
 number, event, name, count = sys.argv[1:5]
 del sys.argv[:5]
 seen = []
@@ -43,7 +44,7 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 def call(script, *flags):
     """A script's main, from flags, in this process."""
-    return script.main(tyro.cli(script.Config, args=[str(flag) for flag in flags]))
+    return script.main(cli.parse(script.Config, args=[str(flag) for flag in flags]))
 
 
 def command(script, *flags, processes=1):

@@ -1,3 +1,4 @@
+import json
 import shutil
 import subprocess
 import sys
@@ -6,10 +7,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import call
+from helpers import ROOT, call
 
+import decode
+import sample
 import train
-from support import checkpoint, state
+from support import checkpoint
 from support.errors import UserError
 from support.files import read_tensors, write_tensors
 
@@ -51,17 +54,27 @@ def test_processes_that_loaded_different_saves_stop(cache, monkeypatch):
         checkpoint.load_together("out/run")
 
 
-def test_a_resume_stops_if_another_job_saves_meanwhile(cache, monkeypatch):
-    flags = "--model", "nano", "--batch", 8, "--steps"
-    call(train, *flags, 1)
-    call(train, *flags, 2, "--out", "other")
+@pytest.mark.parametrize("classes", [["ash"], ["ash", "ash"], ["ash", "birch", "cedar"]])
+def test_classes_that_do_not_fit_the_weights_are_refused(classes):
+    shutil.copytree(ROOT / "tests/stored/run", "run")
+    info = json.loads(Path("run/run.json").read_text())
+    info["spec"]["classes"] = classes
+    Path("run/run.json").write_text(json.dumps(info))
+    with pytest.raises(UserError, match="must name 2 different classes"):
+        checkpoint.load("run")
 
-    def read_then_save(path, prefix):
-        part = read_tensors(path, prefix)
-        if prefix == "raw.":
-            shutil.copy(Path("other", checkpoint.STATE), path)
-        return part
 
-    monkeypatch.setattr(state, "read_tensors", read_then_save)
-    with pytest.raises(UserError, match="another job is still saving"):
-        call(train, *flags, 3)
+def test_the_decoder_fitted_on_a_runs_cache_wins_and_is_named(pipeline, capsys, monkeypatch):
+    shutil.copytree(pipeline / "cache", "cache", ignore=shutil.ignore_patterns("decoder.*"))
+    call(train, "--init-from", pipeline / "run", "--batch", 4, "--steps", 1)
+    own, inherited = Path("out/run/decoder.safetensors"), pipeline / "cache/decoder.safetensors"
+    assert own.read_bytes() == inherited.read_bytes()
+    fitted = call(decode, "--steps", 1, "--width", 32)["decoder"]
+    assert call(sample, "--num", 1, "--steps", 1)["decoder"] == fitted
+    assert f"decoder: {fitted}" in capsys.readouterr().err
+    call(train, "--steps", 2)
+    assert own.read_bytes() == fitted.read_bytes() != inherited.read_bytes()
+    assert f"decoder: {fitted}" in capsys.readouterr().err
+    call(train, "--steps", 3, "--decoder", inherited)  # but one that was asked for stays
+    call(train, "--steps", 4)
+    assert checkpoint.load("out/run").decoder == own and own.read_bytes() == inherited.read_bytes()

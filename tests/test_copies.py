@@ -34,7 +34,7 @@ def test_a_mirrored_copy_is_shown_beside_its_photo_even_after_a_skipped_file(pip
         cache.read(np.array([2]), True),
         np.arange(5),
         np.array([], int),
-        decoder,
+        decoder.pixels,
         Path("copies.png"),
     )
     result = copies.check(*arguments)

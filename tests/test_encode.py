@@ -10,8 +10,10 @@ import pytest
 import timm
 import torch
 from helpers import call, contents, interrupt, launch, make_photos, picture, random_vit, write_cache
+from huggingface_hub import hf_hub_download
 
 import encode
+import train
 from support.cache import Cache
 from support.errors import UserError
 from support.images import Images
@@ -19,12 +21,12 @@ from support.images import Images
 
 @pytest.mark.slow
 def test_rows_hold_each_image_and_its_mirror_with_labels_aligned(tmp_path):
-    root = make_photos(tmp_path / "photos", {"a": 2, "broken": 1, "c": 3})
-    for name in ("broken/000.png", "c/000.png"):
+    root = make_photos(tmp_path / "photos", {"a": 3, "c": 3})
+    for name in ("a/002.png", "c/000.png"):
         (root / name).write_bytes(b"")
     result = call(encode, "--images", root, "--size", 32, "--batch", 3)
     assert result["classes"] == {"a": 2, "c": 2}
-    assert result["skipped"] == [str(root / "broken/000.png"), str(root / "c/000.png")]
+    assert result["skipped"] == [str(root / "a/002.png"), str(root / "c/000.png")]
     cache, encoder, rows = Cache(Path("cache")), encode.Encoder("dinov2-s", 32), np.arange(4)
     pixels = Images(root).read([0, 1, 4, 5], 32)[1]
     assert cache.labels.tolist() == [0, 0, 1, 1]
@@ -130,3 +132,19 @@ def test_an_unsuitable_encoder_is_refused(name, cause, monkeypatch):
     monkeypatch.setitem(encode.ENCODERS, "other", name)
     with pytest.raises(UserError, match=cause):
         encode.Encoder("other", 32)
+
+
+@pytest.mark.slow
+def test_other_encoder_weights_never_pass_for_the_published_ones():
+    flags = "--images", make_photos(Path("photos"), {"a": 2}), "--size", 16
+    call(encode, *flags)
+    published = hf_hub_download(f"timm/{encode.ENCODERS['dinov2-s']}", "model.safetensors")
+    assert call(encode, *flags, "--weights", shutil.copy(published, "copy.safetensors"))["images"] == 2
+    other = random_vit(encode.ENCODERS["dinov2-s"])[1]
+    with pytest.raises(UserError, match="encoder dinov2-s, not dinov2-s with weights"):
+        call(encode, *flags, "--weights", other)
+    call(encode, *flags, "--weights", other, "--out", "other")
+    call(train, "--model", "nano", "--batch", 2, "--steps", 1)
+    for use in (["--out", "out/run"], ["--init-from", "out/run", "--out", "tuned"]):
+        with pytest.raises(UserError, match="with weights"):
+            call(train, "--cache", "other", *use)

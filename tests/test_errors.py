@@ -42,6 +42,7 @@ BAD = [
     (sample, "--ckpt {}/cache", "not a run"),
     (sample, "--ckpt {}/photos/cats/000.png", "cannot read"),
     (sample, "--ckpt {}/run --classes cots", "Closest names: cats"),
+    (sample, "--ckpt {}/run --classes cats dogs --num 1", "cannot cover 2 classes"),
     (sample, "--ckpt {}/run --steps 0", "--steps"),
     (sample, "--ckpt {}/run --guidance inf", "--guidance"),
     (sample, "--ckpt {}/run --interval 0.9 0.1", "interval"),

@@ -149,3 +149,27 @@ def test_the_inception_path_on_random_weights(pipeline, monkeypatch):
     assert result["sfid"] == pytest.approx(4 * 2023, rel=1e-4)
     assert result["inception_score"] == pytest.approx(isc_features_to_metric(logits)["inception_score_mean"])
     assert (result["precision"], result["recall"]) == precision_recall(pool, real)
+
+
+def test_samples_are_never_enlarged_to_meet_sharper_images(pipeline):
+    np.savez("small.npz", Images(pipeline / "photos").read(range(8), 16)[1])
+    call(fid, pipeline / "photos", "--save", "large.npz", *DINO, "--size", 32)
+    for reference in (["large.npz"], ["large.npz", "--size", 32], [pipeline / "photos", "--size", 32]):
+        with pytest.raises(UserError, match="would be enlarged to 32.*at --size 16"):
+            call(fid, "small.npz", *reference, *DINO)
+    call(fid, "small.npz", "--save", "enlarged.npz", *DINO, "--size", 32)
+    assert call(fid, "small.npz", "enlarged.npz", *DINO, "--size", 32)["frechet"] < 1e-2  # both sides alike
+    with pytest.raises(UserError, match="would be enlarged"):
+        call(fid, "enlarged.npz", "large.npz", *DINO)
+
+
+def test_a_different_mix_of_classes_is_said_beside_the_score(pipeline, capsys):
+    photos, flags = pipeline / "photos", (*DINO, "--size", 32)
+    call(fid, photos, "--save", "moments.npz", *flags)
+    assert call(fid, photos, "moments.npz", *flags)["class_mix_difference"] == 0
+    assert "class_mix_difference" not in call(fid, photos / "cats", photos, *flags)
+    assert "mixes of classes" not in capsys.readouterr().err
+    out = call(sample, "--ckpt", pipeline / "run", "--steps", 1, "--num", 4, "--classes", "dogs")["out"]
+    for reference in (photos, "moments.npz"):
+        assert call(fid, out, reference, *flags)["class_mix_difference"] == pytest.approx(14 / 24)
+        assert "mixes of classes differ by 58%" in capsys.readouterr().err

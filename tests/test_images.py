@@ -1,6 +1,7 @@
 """Photo folders as people really have them."""
 
 import os
+import shutil
 import struct
 import unicodedata
 import zlib
@@ -9,10 +10,11 @@ from pathlib import Path
 import numpy as np
 import pillow_heif
 import pytest
-from helpers import make_photos, picture
+from helpers import call, make_photos, picture
 from PIL import Image
 
-from support import images
+import geometry
+import sample
 from support.errors import UserError
 from support.images import Images
 
@@ -136,14 +138,20 @@ def test_damaged_and_absurd_images_are_named_and_skipped(tmp_path, capsys):
     Image.new("L", (1, 600_000)).save(root / "a/thin.png")
     found = Images(root)
     assert found.read(range(7), 32)[0] == [0, 4]
-    assert sorted(Path(p).stem for p in found.skipped) == ["001", "002", "003", "dangling", "thin"]
+    assert sorted(Path(found.name(i)).stem for i in found.skipped) == [
+        "001",
+        "002",
+        "003",
+        "dangling",
+        "thin",
+    ]
     assert "003.png: it has over 500,000,000 pixels" in capsys.readouterr().err
 
 
 def test_heic_is_read_with_the_extra_and_counted_without(tmp_path, monkeypatch, capsys):
     pillow_heif.from_pillow(picture(0)).save(tmp_path / "IMG.HEIC", quality=95)
     phone = Images(tmp_path).read([0], 32)[1][0].numpy()
-    monkeypatch.setattr(images, "find_spec", lambda name: None)
+    monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
     found = Images(tmp_path)
     assert found.read([0], 32)[0] == [] and len(found.skipped) == 1
@@ -190,3 +198,30 @@ def test_an_npz_is_known_by_its_contents(tmp_path):
         Images(tmp_path / f"{name}.npz").fingerprint() for name in ("first", "copy", "edited")
     )
     assert first == copy != edited
+
+
+def test_our_own_outputs_are_never_photos(pipeline, capsys):
+    root = shutil.copytree(pipeline / "photos", Path("photos"))
+    Path("photos/cats/run.json").write_text("{}")  # another tool's
+    picture(0).save("photos/cats/loss.png")
+    expected = names(Images(root))
+    shutil.copytree(pipeline / "cache", "photos/cache")
+    shutil.copytree(pipeline / "run", "photos/out/run")
+    call(
+        geometry,
+        "--images",
+        root,
+        "--size",
+        16,
+        "--components",
+        2,
+        "--pairs",
+        0,
+        "--out",
+        "photos/out/geometry",
+    )
+    for out in ("photos/out/samples/001", "photos/dogs", "photos"):
+        call(sample, "--ckpt", pipeline / "run", "--steps", 1, "--num", 3, "--out", out)
+    assert len(expected) == 25 and names(Images(root)) == expected
+    assert "leaving out nanoRiT's own pictures in photos, photos/cache" in capsys.readouterr().err
+    assert len(Images(root / "out/samples/001")) == 3

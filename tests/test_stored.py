@@ -27,9 +27,12 @@ def test_the_run_samples_the_same_pictures(decoder):
         assert theirs.std() > 10 and np.abs(ours - theirs).max() <= 1
 
 
-def test_the_run_resumes_on_its_cache_to_the_same_losses():
+@pytest.mark.parametrize("flags", [[], ["--model", "nano", "--batch", 4, "--lr", 0.01]])
+def test_the_run_resumes_on_its_cache_to_the_same_losses(flags):
     shutil.copytree(STORED, ".", dirs_exist_ok=True)
-    flags = "--model", "nano", "--batch", 4, "--lr", 0.01, "--no-bf16"
-    result = call(train, *flags, "--steps", 65, "--out", "run")
+
+    result = call(train, *flags, "--no-bf16", "--steps", 65, "--out", "run")
     expected = json.loads(Path("resumed.json").read_text())
+    del expected["validation_loss"]  # which was of training images: this run holds none out
+    assert "validation_loss" not in result
     assert {key: result[key] for key in expected} == pytest.approx(expected, rel=1e-4)

@@ -26,7 +26,7 @@ import flow
 import sample
 import train
 from support import checkpoint, monitor
-from support.batches import Batches, epoch_order, noise_like, split
+from support.batches import Batches, epoch_order, noise_like, spare, split
 from support.cache import Cache
 from support.checkpoint import STATE, Checkpoint, Spec
 from support.errors import UserError
@@ -102,7 +102,7 @@ def test_an_update_is_clipped_adam_and_both_averages(cache):
     for step in range(3):
         [batch] = whole(cache).draw(step)
         train.update(ours, [batch], 0.5, train.Config(bf16=False), meter)
-        assert meter.means()["grad_norm"] > 1  # so clipping acts
+        assert meter.values()[-1]["grad_norm"] > 1  # so clipping acts
         x, t = cache.stats.standardize(batch.features), flow.training_times(batch.u, 1.0)
         flow.flow_loss(twin, x, batch.y, t, noise_like(x, batch.seeds), 0.2).backward()
         torch.nn.utils.clip_grad_norm_(twin.parameters(), 1)
@@ -126,10 +126,56 @@ def test_a_short_run_with_a_small_batch_learns_by_default(capsys):
     assert agreement("out/run", centres) > 0.9
 
 
-def test_validation_is_held_out_and_its_noise_is_fixed(cache):
-    labels = np.random.default_rng(0).permutation(np.repeat([0, 1, 2], [120, 50, 3]))
-    training, held_out = split(labels)
-    assert sorted(labels[held_out]) == [0, 0, 1] and sorted([*training, *held_out]) == list(range(173))
+@pytest.mark.parametrize(
+    "counts, expected",
+    [([1000, 700], [20, 14]), ([40] * 5, [4] * 5), ([40, 1], [4, 0]), ([20, 19], []), ([1] * 60, [])],
+)
+def test_a_set_holds_out_what_it_can_spare(counts, expected):
+    labels = torch.from_numpy(np.random.default_rng(0).permutation(np.arange(len(counts)).repeat(counts)))
+    features = torch.randn(len(labels), 1, 17, 2, generator=torch.Generator().manual_seed(0))
+    cache = Cache(write_cache(Path("cache"), features, labels, list(map(str, range(len(counts))))))
+    training, held_out = split(cache, cache.info["id"], spare(len(cache)))
+    assert sorted([*training, *held_out]) == list(range(len(cache)))
+    assert labels[held_out].bincount(minlength=len(expected)).tolist() == expected
+
+
+def test_no_validation_loss_is_made_of_training_images(capsys):
+    features = torch.randn(2, 1, 17, 24, generator=torch.Generator().manual_seed(0)).repeat(3, 1, 1, 1)
+    write_cache(Path("few"), features, torch.zeros(6).long(), ["a"])
+    write_cache(Path("copies"), features.repeat_interleave(10, dim=0), torch.zeros(60).long(), ["a"])
+    for name in ("few", "copies"):
+        assert "validation_loss" not in call(
+            train, *NANO, "--steps", 1, "--cache", name, "--out", f"out/{name}"
+        )
+        assert "no validation loss" in capsys.readouterr().err
+
+
+def test_a_stored_run_keeps_its_split_and_the_default_of_a_flag_it_lacks(cache, capsys):
+    call(train, *NANO, "--steps", 1)
+    assert "54 training images, 6 held out" in capsys.readouterr().err
+    info = json.loads(Path("out/run/run.json").read_text())
+    for key in ("least_held_out", "cache_folder", "optimizer", "save_minutes", "keep_every"):
+        del info["training"][key]
+    Path("out/run/run.json").write_text(json.dumps(info))
+    for steps in (2, 3):
+        assert "validation_loss" not in call(train, "--steps", steps)
+        assert "60 training images, 0 held out" in capsys.readouterr().err
+
+
+def test_omitted_flags_come_from_the_run_even_in_another_folder(monkeypatch, tmp_path):
+    clustered_cache(Path("features"))
+    flags = *NANO, "--cache", "features", "--optimizer", "muon", "--no-cls", "--seed", 3, "--micro-batch", 3
+    call(train, *flags, "--steps", 3, "--out", "whole")
+    call(train, *flags, "--steps", 1)
+    call(train, "--steps", 2, "--shift", flow.shift_for(16, 24))  # which its default stood for
+    with pytest.raises(UserError, match="cls False, not True"):
+        call(train, "--steps", 3, "--cls")
+    monkeypatch.chdir("out")
+    call(train, "--steps", 3, "--out", "run")
+    torch.testing.assert_close(load_file(f"run/{STATE}"), load_file(f"../whole/{STATE}"), atol=0, rtol=0)
+
+
+def test_validation_has_fixed_noise(cache):
     call(train, *NANO, "--steps", 2, "--eval-every", 1, "--lr", 1e-9, "--no-bf16")
     first, second = map(json.loads, Path("out/run/metrics.jsonl").read_text().splitlines())
     assert first["validation_loss"] == pytest.approx(second["validation_loss"], rel=1e-5)
@@ -164,7 +210,7 @@ def test_accumulation_checkpointing_and_processes_give_the_same_update(cache, mo
 
 
 @pytest.mark.slow
-def test_kills_and_sigterm_end_bit_identical(cache):
+def test_kills_and_ctrl_c_end_bit_identical(cache):
     flags = *NANO, "--steps", 20, "--save-every", 2, "--out"
     launch("train.py", *flags, "whole")
     moments = {  # and the step that each leaves
@@ -174,17 +220,13 @@ def test_kills_and_sigterm_end_bit_identical(cache):
     for moment, step in moments.items():
         assert interrupt("train.py", *flags, "killed", at=moment) == -signal.SIGKILL
         assert saved_step("killed") == step
+    assert interrupt("train.py", *flags, "killed", at=("os.rename", STATE, 1), number=signal.SIGINT) == 130
+    assert saved_step("killed") == 11
     launch("train.py", *flags, "killed")
     ours, theirs = contents(Path("killed")), contents(Path("whole"))
     assert ours.keys() == theirs.keys() and all(
         ours[name] == theirs[name] for name in (STATE, "metrics.jsonl")
     )
-
-    flags = *NANO, "--steps", 20, "--eval-every", 5, "--out", "terminated"
-    assert interrupt("train.py", *flags, at=("os.rename", "loss.png", 1), number=signal.SIGTERM) == 143
-    assert saved_step("terminated") == 6
-    launch("train.py", *flags)
-    torch.testing.assert_close(load_file(f"terminated/{STATE}"), load_file(f"whole/{STATE}"), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("precision", ["--bf16", "--no-bf16"])
@@ -230,7 +272,7 @@ def test_a_failed_save_leaves_the_previous_checkpoint(cache):
     "flags, cause",
     [
         (["--batch", 4], "batch 8, not 4"),
-        (["--model", "s"], "model nano, not s"),
+        (["--model", "xl"], "model nano, not xl"),
         (["--optimizer", "muon"], "optimizer adamw, not muon"),
         (["--seed", 1], "seed 0, not 1"),
         (["--cache", "other"], "cache of other images"),
@@ -260,7 +302,9 @@ def test_a_finished_run_refuses_a_recipe_that_it_would_only_record(cache, flags)
 def test_a_nan_on_one_process_stops_all_and_spares_the_checkpoint(cache):
     call(train, *NANO, "--steps", 1)
     before = Path("out/run", STATE).read_bytes()
-    row = epoch_order(60, 0, 0)[15]  # the second step's last sample, which the second process reads
+    stored = Cache(cache)
+    rows = split(stored, stored.info["id"], spare(60))[0]
+    row = rows[epoch_order(len(rows), 0, 0)[15]]  # step 2's last sample, which process 2 reads
     np.memmap(cache / "features-000.bin", np.float16, "r+", shape=(60, 2, 17, 24))[row] = np.nan
     done = launch("train.py", *NANO, "--steps", 5, "--save-every", 1, processes=2, check=False)
     assert done.returncode != 0 and "non-finite by step 2" in done.stderr
@@ -301,7 +345,7 @@ def test_fine_tuning_keeps_the_null_row_and_the_statistics(cache):
 @pytest.mark.slow
 def test_fine_tuning_an_official_checkpoint_learns_three_new_classes():
     centres = clustered_cache(Path("cache"))
-    flags = "--init-from", TINY, "--stats", TINY_STATS, "--batch", 16
+    flags = "--init-from", TINY, "--stats", TINY_STATS, "--batch", 16, "--shift", 4.9
     call(train, *flags, "--steps", 1, "--out", "before")
     call(train, *flags, "--steps", 600, "--out", "after")
     assert agreement("before", centres) < 0.7

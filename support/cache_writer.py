@@ -1,0 +1,148 @@
+"""Writing the feature cache.
+
+The images are cut into shards that depend only on their number. A shard has one writer and appears
+whole or not at all, so a killed job resumes, and any number of machines can share the folder.
+"""
+
+import hashlib
+import math
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from flow import Stats
+from support.cache import FORMAT, pixel_hashes, save_stats
+from support.cli import say
+from support.errors import UserError, require
+from support.files import atomic, is_vacant, read_json, read_metadata, read_tensors, write_json, write_tensors
+from support.images import Images
+from support.own_files import is_ours
+from support.parallel import RANK, barrier, on_first
+
+MIN_SHARD = 64
+MAX_SHARDS = 128  # each mapped shard holds a file open, and macOS allows 256
+
+
+class CacheWriter:
+    def __init__(self, folder: Path, plan: dict[str, Any], count: int) -> None:
+        """Check that `folder` is free, or holds the same job. Writes nothing."""
+        self.folder = folder
+        self.plan = {"format": FORMAT, **plan}
+        self.stored: dict[str, Any] = {}
+        if not is_vacant(folder):
+            require(is_ours(folder / "cache.json"), f"{folder} holds other files. Choose another --out")
+            self.stored = read_json(folder / "cache.json", "a cache", FORMAT)
+            for key in ("encoder", "size", "flip"):
+                cause = f"{folder} was made with {key} {self.stored[key]}, not {plan[key]}"
+                require(self.stored[key] == plan[key], f"{cause}. Choose another --out")
+            if self.stored["fingerprint"] != plan["fingerprint"]:
+                advice = f"{folder} was made from other images, or they have changed. Choose another --out"
+                require(self.stored.get("refused"), advice)
+                self.stored = {}  # the user has mended the folder, as we asked: start again
+        if "earlier" in self.stored:
+            self.plan["earlier"] = self.stored["earlier"]
+        self.complete = "id" in self.stored
+        length = max(MIN_SHARD, math.ceil(count / MAX_SHARDS))
+        self.shards = [range(start, min(start + length, count)) for start in range(0, count, length)]
+        self.todo = [k for k in range(len(self.shards)) if not self.is_done(k)]
+
+    def is_done(self, shard: int) -> bool:
+        return self.complete or (bool(self.stored) and self.receipt(shard).exists())
+
+    def skipped(self, shards: Iterable[int]) -> list[str]:
+        if self.complete:
+            return self.stored["skipped"]
+        return [name for shard in shards for name in sorted(read_metadata(self.receipt(shard)))]
+
+    def retry(self, images: Images) -> None:
+        """Plan to encode again if a file that was skipped can be read now."""
+        everything = range(len(self.shards))
+        missing = images.indices_of(self.skipped(filter(self.is_done, everything)))
+        recovered = on_first(lambda: [i for i in missing if images.read([i], self.plan["size"])[0]])
+        if not self.complete:
+            again = {index // len(self.shards[0]) for index in recovered}
+            self.todo = sorted({*self.todo, *again})
+            return
+        images.require_few_lost(set(missing) - set(recovered), len(images))
+        if recovered:
+            say(f"{len(recovered)} image(s) that were skipped can be read now: encoding again")
+            # Runs that began on the cache as it was can then still find their rows.
+            self.plan["earlier"] = self.plan.get("earlier", {}) | {self.stored["id"]: missing}
+            self.complete = False
+            self.todo = list(everything)
+
+    def accept_losses(self, images: Images) -> None:
+        """Or refuse them, and let the same command start again once the folder is mended."""
+        missing = images.indices_of(self.skipped(range(len(self.shards))))
+        try:
+            images.require_few_lost(missing, len(images))
+        except UserError:
+            write_json(self.folder / "cache.json", self.plan | {"refused": "earlier" not in self.plan})
+            raise
+        if "earlier" in self.plan:
+            self.plan["missing"] = sorted(missing)
+
+    def receipt(self, shard: int) -> Path:
+        return self.folder / "receipts" / f"{shard:03}.safetensors"
+
+    def require_space(self) -> None:
+        needed = sum(len(self.shards[k]) for k in self.todo) * math.prod(self.plan["shape"]) * 2
+        existing = next(path for path in (self.folder, *self.folder.parents) if path.exists())
+        free = shutil.disk_usage(existing).free
+        room = f"the disk of {self.folder} has {free / 1e9:.1f} GB free"
+        advice = ". --no-flip halves it" if self.plan["flip"] else ""
+        require(needed <= free, f"the cache needs {needed / 1e9:.1f} GB, but {room}{advice}")
+
+    def begin(self) -> None:
+        barrier()  # every process has seen the same work to do
+        if RANK == 0 and not self.complete:
+            for shard in self.todo:
+                self.receipt(shard).unlink(missing_ok=True)
+            write_json(self.folder / "cache.json", self.plan)
+            for stale in [] if self.stored else self.folder.glob("features-*.bin"):
+                stale.unlink()
+        barrier()
+
+    def write(
+        self, shard: int, batches: Iterable[tuple[Tensor, Tensor, Tensor]], skipped: Iterable[str]
+    ) -> None:
+        """batches: (pixels, labels, features (B, views, 1+N, C)). `skipped` is read after them."""
+        sums = torch.zeros(2, *self.plan["shape"][1:], dtype=torch.float64)
+        index = list[tuple[int, int]]()
+        with atomic(self.folder / f"features-{shard:03}.bin") as scratch, open(scratch, "wb") as file:
+            for pixels, labels, features in batches:
+                stored = features.half().cpu()
+                file.write(stored.numpy().tobytes())
+                exact = stored.double().flatten(0, 1)  # statistics of exactly what training will read
+                sums += torch.stack([exact.sum(0), exact.square().sum(0)])
+                index += zip(labels.tolist(), pixel_hashes(pixels), strict=True)
+        receipt = {"sums": sums, "index": torch.tensor(index).long().view(-1, 2)}
+        write_tensors(self.receipt(shard), receipt, list(skipped))
+
+    def finish(self, classes: list[str]) -> None:
+        """Merge the receipts. Only then does cache.json get the `id` that marks it complete."""
+        if not self.complete:
+            sums = torch.zeros(1)
+            parts = []
+            skipped = self.skipped(range(len(self.shards)))
+            for shard in range(len(self.shards)):
+                receipt = read_tensors(self.receipt(shard))[0]
+                sums = sums + receipt["sums"]
+                parts.append(receipt["index"])
+            labels, hashes = torch.cat(parts).T
+            # Renumbered, since a class may have no readable image.
+            present, labels, counts = labels.unique(return_inverse=True, return_counts=True)
+            mean, square = sums / (len(labels) * self.plan["shape"][0])
+            save_stats(self.folder, Stats(mean.float(), (square - mean**2).clamp_min(0).float()))
+            write_tensors(self.folder / "index.safetensors", {"labels": labels, "hashes": hashes})
+            named = {classes[y]: count for y, count in zip(present.tolist(), counts.tolist(), strict=True)}
+            content = repr((self.plan["encoder"], self.plan["shape"], named)).encode()
+            content += torch.cat([labels, hashes]).numpy().tobytes()
+            identity = hashlib.sha256(content).hexdigest()[:16]
+            facts = {"classes": named, "skipped": skipped, "shards": list(map(len, parts)), "id": identity}
+            write_json(self.folder / "cache.json", self.plan | facts)
+        shutil.rmtree(self.folder / "receipts", ignore_errors=True)

@@ -1,0 +1,85 @@
+"""A second job starts in the middle of a first one."""
+
+from pathlib import Path
+
+import pytest
+from helpers import OFFICIAL, call, clustered_cache, contents, make_photos
+
+import decode
+import encode
+import geometry
+import sample
+import train
+from support import checkpoint
+from support.errors import UserError
+
+NANO = "--model", "nano", "--batch", 4, "--steps", 1
+
+
+@pytest.fixture
+def meanwhile(monkeypatch):
+    """Run `second` when the first job first calls that function. Returns a list that gets its outcome."""
+
+    def arrange(owner, name, second):
+        original, outcomes = getattr(owner, name), []
+
+        def interposed(*arguments):
+            monkeypatch.setattr(owner, name, original)
+            try:
+                outcomes.append(second())
+            except UserError as error:
+                outcomes.append(str(error))
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, interposed)
+        return outcomes
+
+    return arrange
+
+
+def test_a_second_training_job_is_refused_before_the_first_has_saved(cache, meanwhile):
+    clustered_cache(Path("other"), classes=["x", "y", "z"], seed=1)
+    second = meanwhile(train, "update", lambda: call(train, *NANO, "--cache", "other"))
+    call(train, *NANO)
+    assert "another job is writing" in second[0]
+    assert checkpoint.load("out/run").spec.classes == ["ash", "birch", "cedar"]
+    assert not Path("out/run/.lock").exists()
+
+
+def test_encoding_fitting_and_measuring_hold_their_folders(pipeline, meanwhile):
+    flags = "--images", make_photos(Path("photos"), {"a": 6}), "--size", 16
+    jobs = [
+        (encode, flags, encode.Encoder, "forward"),
+        (decode, ("--steps", 1, "--width", 32), decode.Fit, "update"),
+        (geometry, (*flags, "--components", 2, "--spaces", "pixel"), geometry, "measure"),
+    ]
+    for script, flags, *where in jobs:
+        second = meanwhile(*where, lambda: call(script, *flags))  # noqa: B023
+        call(script, *flags)
+        assert "another job is writing" in second[0]
+
+
+def test_two_sample_jobs_get_a_folder_each_and_never_share_one(meanwhile):
+    flags = *OFFICIAL, "--steps", 1, "--num", 2
+    second = meanwhile(sample, "draw", lambda: call(sample, *flags))
+    assert (call(sample, *flags)["out"].name, second[0]["out"].name) == ("001", "002")
+    second = meanwhile(sample, "draw", lambda: call(sample, *flags, "--out", "same"))
+    call(sample, *flags, "--out", "same")
+    assert "another job is writing" in second[0]
+
+
+@pytest.mark.parametrize(
+    "name, script, flags",
+    [
+        ("run.json", train, NANO),
+        ("samples.json", sample, OFFICIAL),
+        ("geometry.json", geometry, ("--images", "photos")),
+    ],
+)
+def test_another_tools_record_is_not_overwritten(cache, name, script, flags):
+    Path("theirs").mkdir()
+    Path("theirs", name).write_text('{"format": 1, "experiment": "mine"}')
+    before = contents(Path("theirs"))
+    with pytest.raises(UserError, match="holds"):
+        call(script, *flags, "--out", "theirs")
+    assert contents(Path("theirs")) == before
