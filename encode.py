@@ -20,7 +20,7 @@ from support.decoders import PATCH
 from support.errors import require, require_at_least
 from support.images import Images, spread
 from support.lock import exclusive
-from support.parallel import RANK, WORLD, barrier
+from support.parallel import RANK, WORLD, barrier, on_first
 
 ENCODERS = {  # any plain timm ViT with a class token
     "dinov2-s": "vit_small_patch14_reg4_dinov2.lvd142m",
@@ -129,9 +129,9 @@ def main(config: Config) -> dict[str, Any]:
             skipped = (images.name(index) for index in writer.shards[shard] if index in images.skipped)
             writer.write(shard, encoded(shard), skipped)  # which also sums each element and its square
     barrier()
+    on_first(lambda: writer.accept_losses(images))
     if RANK > 0:
         return {}
-    writer.accept_losses(images)
     writer.finish(images.classes)  # the sums become the statistics of `flow.Stats`
     cache = Cache(config.out)
     return {

@@ -184,7 +184,9 @@ def main(config: Config) -> dict[str, Any]:
     advice = f"Use {', '.join(own)} or a pretrained timm model"
     require(features, f"unknown features '{config.features}'. {advice}")
     network = network_name(features, config.weights)
-    sides = [Side(name, network) for name in (config.generated, config.reference) if name]
+    sides = [Side(config.generated, network, generated=bool(config.reference))]
+    if config.reference:
+        sides.append(Side(config.reference, network))
     size = common_size(sides, config.size)
     least = SPLITS if features == "inception" else NEIGHBOUR + 1
     for side in sides:

@@ -103,8 +103,8 @@ class Config:
     are too short to learn their classes from so faint a start."""
 
     def defaults(self) -> "Config":
-        """What an omitted flag stands for: if a run resumes, the run's own."""
-        return resume.with_stored_flags(Config(), self.out)
+        """What an omitted flag stands for: if there is a run at --out, the run's own."""
+        return resume.with_recorded_flags(Config(), self.out)
 
 
 def update(state: State, batches: list[Batch], lr_share: float, config: Config, meter: Meter) -> None:
@@ -266,7 +266,8 @@ def main(config: Config) -> dict[str, Any]:
     micro_batch = config.micro_batch or fitting_micro_batch(start.model, device, config.bf16)
     micro_batch = min(micro_batch, math.ceil(config.batch / WORLD))
     batches = Batches(cache, rows, held_out, config.batch, micro_batch, config.seed, LABEL_DROPOUT)
-    plan = make_plan(config, stored, len(rows), start.spec.shape.width)
+    earlier = stored or resume.unsaved_plan(config, FIXED, cache)
+    plan = make_plan(config, earlier, len(rows), start.spec.shape.width)
     optimizer = make_optimizer(start.model, config.optimizer, plan.lr)
     state = State(start, optimizer, EMA_DECAYS, config.compile)
     saved = resume.restore(state, config.out, plan.steps, plan.lr != stored["lr"]) if stored else {}

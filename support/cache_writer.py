@@ -69,6 +69,9 @@ class CacheWriter:
             return
         images.require_few_lost(set(missing) - set(recovered), len(images))
         if recovered:
+            gained = {images.classes[y] for y in images.labels[recovered]} - self.stored["classes"].keys()
+            cause = f"{self.folder} lacks a class that can be read now, and its runs could not resume with it"
+            require(not gained, f"{cause}. Choose another --out")
             say(f"{len(recovered)} image(s) that were skipped can be read now: encoding again")
             # Runs that began on the cache as it was can then still find their rows.
             self.plan["earlier"] = self.plan.get("earlier", {}) | {self.stored["id"]: missing}
@@ -81,6 +84,7 @@ class CacheWriter:
         try:
             images.require_few_lost(missing, len(images))
         except UserError:
+            # A cache that was once finished may have runs, so it is never started again.
             write_json(self.folder / "cache.json", self.plan | {"refused": "earlier" not in self.plan})
             raise
         if "earlier" in self.plan:

@@ -19,6 +19,7 @@ from support.cache import load_stats, save_stats
 from support.cli import say
 from support.errors import UserError, reading, require
 from support.files import read_json, read_tensors, write_json, write_tensors
+from support.own_files import is_ours
 from support.parallel import gather
 
 FORMAT = 1
@@ -91,6 +92,9 @@ def find_cache(training: dict[str, Any]) -> Path | None:
 
 def find_decoder(folder: Path, training: dict[str, Any]) -> Path | None:
     """The one fitted on the run's cache may be newer than the run's copy. Only --decoder beats it."""
+    run = folder.resolve().parent.parent
+    if folder.resolve().parent.name == "snapshots" and not training and is_ours(run / "run.json"):
+        return find_decoder(run, read_run(run)[1])  # so that all of a run's snapshots compare
     places = [folder] if training.get("decoder") else [find_cache(training), folder]
     return next((path for place in places if place and (path := place / decoders.FILE).exists()), None)
 

@@ -68,14 +68,15 @@ def find_images(root: Path) -> tuple[list[tuple[tuple[str, ...], str]], list[str
 class Images:
     """`classes` and `labels` describe every image, `batches` reads them, and `skipped` lists the failures."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, samples_first: bool = False) -> None:
+        """A folder that holds both samples and other pictures reads as the others, unless `samples_first`."""
         require(path.exists(), f"{path} does not exist (expected a folder of images or an .npz)")
         self.path = path
         self.files: list[tuple[tuple[str, ...], str]] = []
         self.skipped: set[int] = set()
         self.reads_heic = open_heic()
         self.named = False  # whether the classes have names that someone gave them
-        names = self.open_folder() if path.is_dir() else self.open_npz()
+        names = self.open_folder(samples_first) if path.is_dir() else self.open_npz()
         require(len(names), f"found no images in {path} (looked for {' '.join(sorted(SUFFIXES))})")
         classes, self.labels = np.unique(names, return_inverse=True)
         self.classes = [str(name) for name in classes] if self.files else self.name_labels(classes)
@@ -83,16 +84,19 @@ class Images:
     def __len__(self) -> int:
         return len(self.labels)
 
-    def open_folder(self) -> np.ndarray:
+    def open_folder(self, samples_first: bool) -> np.ndarray:
         Image.MAX_IMAGE_PIXELS = None  # `prepare` has a higher limit of its own
         self.files, notices = find_images(self.path)
-        if not self.files and is_ours(record := self.path / "samples.json"):  # samples, and no photos beside
+        record = self.path / "samples.json"
+        if (samples_first or not self.files) and is_ours(record):
             with reading(record, "a record of samples"):
                 complete = json.loads(record.read_text())["complete"]
             require(complete, f"{self.path} holds only part of its samples. Repeat its command to finish it")
             drawn = (self.path / "images").exists()
             require(drawn, f"{self.path} holds no pictures: it was sampled without a decoder")
             self.path /= "images"
+            if self.files:
+                say(f"reading the samples in {self.path}, not the {len(self.files)} picture(s) beside them")
             self.files, notices = find_images(self.path)
         for notice in notices:
             say(notice)

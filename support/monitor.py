@@ -96,7 +96,9 @@ class Monitor:
 
     def record_to_save(self) -> dict[str, Any]:
         """Refuses ruined weights. Steps since the last log go along, so an interruption changes no metric."""
-        record = self.summarize() | {"unlogged": self.meter.values()} if self.meter.steps else self.last
+        record: dict[str, Any] = self.last
+        if self.meter.steps:
+            record = self.summarize() | {"unlogged": self.meter.values()}
         self.guard.check()
         return record
 

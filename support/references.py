@@ -44,7 +44,7 @@ class Summary:
 class Side:
     """`stored` moments, `images`, or, for ADM's reference batch, both."""
 
-    def __init__(self, name: str, network: str) -> None:
+    def __init__(self, name: str, network: str, generated: bool = False) -> None:
         self.name = name
         path = Path(name)
         if name in NAMED:
@@ -66,7 +66,7 @@ class Side:
             if mu in self.stored:
                 matched = sigma in self.stored and self.stored[sigma].shape == self.stored[mu].shape * 2
                 require(matched, f"{name} has {mu} but no {sigma} to match it")
-        self.images = Images(path) if has_images or not self.stored else None
+        self.images = Images(path, samples_first=generated) if has_images or not self.stored else None
 
     def fixed_size(self) -> int | None:
         """That of the crops which the moments were made from."""

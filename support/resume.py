@@ -17,33 +17,48 @@ from support.files import is_vacant
 from support.own_files import is_ours
 from support.state import State
 
-# The length, rate and guidance come from the run by another way, and whether to compile is the machine's.
-NOT_SUPPLIED = ("out", "steps", "epochs", "lr", "guidance", "compile", "cache", "decoder", "stats")
+# The length and rate come from the run by another way, and whether to compile is the machine's business.
+NOT_SUPPLIED = ("out", "steps", "epochs", "lr", "compile")
 
 
-def stored_flags(folder: Path) -> dict[str, Any]:
-    """Those of the run that would resume here. Empty if a new one would start."""
-    ours = is_vacant(folder) or is_ours(folder / "run.json")
-    require(ours, f"{folder} holds other files. Choose another --out")
-    if not (folder / STATE).exists():
+def recorded_flags(folder: Path) -> dict[str, Any]:
+    """Those of the run in this folder, whether or not it has saved. Empty if there is none."""
+    if is_vacant(folder):
         return {}
+    require(is_ours(folder / "run.json"), f"{folder} holds other files. Choose another --out")
     flags = checkpoint.read_run(folder)[1]
     require(flags, f"{folder} holds only weights to sample from. Pass it as --init-from")
     return flags
 
 
-def with_stored_flags(defaults: Any, folder: Path) -> Any:
+def stored_flags(folder: Path) -> dict[str, Any]:
+    """Those of the run that resumes here. Empty if training starts at step 0."""
+    flags = recorded_flags(folder)
+    return flags if (folder / STATE).exists() else {}
+
+
+def with_recorded_flags(defaults: Any, folder: Path) -> Any:
     """A flag that the run never recorded keeps its default."""
-    stored = stored_flags(folder)
-    if not stored:
+    recorded = recorded_flags(folder)
+    if not recorded:
         return defaults
+    if not (folder / STATE).exists():
+        say(f"{folder} never saved. It starts again, with its own flags in place of omitted ones")
     names = [field.name for field in fields(defaults) if field.name not in NOT_SUPPLIED]
-    flags = {name: stored[name] for name in names if name in stored}
-    flags["cache"] = checkpoint.find_cache(stored) or Path(stored["cache"])
-    if stored["decoder"]:
-        asked = Path(stored["decoder"])
-        flags["decoder"] = asked if asked.exists() else folder / decoders.FILE
+    flags = {name: recorded[name] for name in names if name in recorded}
+    flags["cache"] = checkpoint.find_cache(recorded) or Path(recorded["cache"])
+    flags["stats"] = recorded["stats"] and Path(recorded["stats"])
+    own = folder / decoders.FILE  # a copy of the one that it was given
+    flags["decoder"] = own if recorded["decoder"] and own.exists() else None
     return replace(defaults, **flags)
+
+
+def unsaved_plan(config: Any, fixed: Iterable[str], cache: Cache) -> dict[str, Any]:
+    """The length and rate of an attempt that never saved, if this is the same run again."""
+    recorded = recorded_flags(config.out)
+    same = recorded.get("cache_id") == cache.info["id"]
+    same &= all(recorded.get(key) == getattr(config, key) for key in fixed)
+    return {"steps": recorded["steps"], "lr": recorded["lr"]} if same else {}
 
 
 def reopen(config: Any, fixed: Iterable[str], cache: Cache) -> Checkpoint:
@@ -60,9 +75,9 @@ def reopen(config: Any, fixed: Iterable[str], cache: Cache) -> Checkpoint:
             changes.append(f"{key} {actual}, not {given}")
     if (spec.encoder, spec.size) != (cache.encoder, cache.size):
         changes.append(f"a cache of {spec.encoder} at size {spec.size}, not {cache.encoder} at {cache.size}")
-    elif len(spec.classes) != len(cache.classes) or not len(cache.rows_of(stored["cache_id"])):
+    elif not len(cache.rows_of(stored["cache_id"])):
         changes.append(f"a cache of other images than {cache.folder}")
-    advice = "Leave that flag out, or choose another --out"
+    advice = "Match that, or choose another --out"
     require(not changes, f"{config.out} was trained with {'; '.join(changes)}. {advice}")
     return Checkpoint(RiT(spec.shape), spec, load_stats(config.out), config.out / decoders.FILE)
 

@@ -78,8 +78,10 @@ class Run:
         if self.saving and self.saving.done():
             self.wait()
         late = time.monotonic() > self.saved_at + 60 * self.training["save_minutes"]
-        self.stopping, late = total(torch.tensor([self.stop.received, late])).bool().tolist()
-        return self.stopping or late or self.scheduled(step)
+        signalled = self.stop.received > 0
+        signals, late_clocks = total(torch.tensor([signalled, late]).int()).tolist()  # over all processes
+        self.stopping = signals > 0
+        return self.stopping or late_clocks > 0 or self.scheduled(step)
 
     def save(self, record: dict[str, Any]) -> None:
         state = self.state

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from support.cli import say
+from support.parallel import RANK
 
 SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGHUP", "SIGTERM")]
 
@@ -32,8 +33,9 @@ class Stop:
         if not self.received:
             self.received = number
             self.since = time.monotonic()
-            with suppress(OSError):  # not `print`, which this handler may have interrupted
-                os.write(2, b"\nsaving after this step. Ctrl-C now would stop without saving\n")
+            if RANK == 0:
+                with suppress(OSError):  # not `print`, which this handler may have interrupted
+                    os.write(2, b"\nsaving after this step. Ctrl-C now would stop without saving\n")
         elif number == signal.SIGINT and time.monotonic() > self.since + 1:  # sooner, it is a launcher's echo
             raise KeyboardInterrupt
 

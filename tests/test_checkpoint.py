@@ -66,12 +66,13 @@ def test_classes_that_do_not_fit_the_weights_are_refused(classes):
 
 def test_the_decoder_fitted_on_a_runs_cache_wins_and_is_named(pipeline, capsys, monkeypatch):
     shutil.copytree(pipeline / "cache", "cache", ignore=shutil.ignore_patterns("decoder.*"))
-    call(train, "--init-from", pipeline / "run", "--batch", 4, "--steps", 1)
+    call(train, "--init-from", pipeline / "run", "--batch", 4, "--steps", 1, "--keep-every", 1)
     own, inherited = Path("out/run/decoder.safetensors"), pipeline / "cache/decoder.safetensors"
     assert own.read_bytes() == inherited.read_bytes()
     fitted = call(decode, "--steps", 1, "--width", 32)["decoder"]
     assert call(sample, "--num", 1, "--steps", 1)["decoder"] == fitted
     assert f"decoder: {fitted}" in capsys.readouterr().err
+    assert checkpoint.load("out/run/snapshots/0000001").decoder == fitted
     call(train, "--steps", 2)
     assert own.read_bytes() == fitted.read_bytes() != inherited.read_bytes()
     assert f"decoder: {fitted}" in capsys.readouterr().err

@@ -120,6 +120,7 @@ def test_mixed_sizes_get_the_training_crop():
 
 def test_a_sample_folder_is_scored_without_its_grid(pipeline):
     out = call(sample, "--ckpt", pipeline / "run", "--steps", 1, "--num", 6)["out"]
+    picture(0).save(out / "for-slides.png")
     assert call(fid, out, pipeline / "photos", *DINO)["generated_count"] == 6
 
 

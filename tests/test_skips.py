@@ -119,3 +119,16 @@ def test_a_decoder_is_not_fitted_on_the_few_images_that_still_match():
         picture(100 + index).save(f"photos/a/{index:03}.png")
     with pytest.raises(UserError, match="only 4 of the cache's 20"):
         call(decode, "--steps", 1)
+
+
+def test_a_stored_cache_that_lost_a_class_is_not_changed_under_its_runs(monkeypatch):
+    make_photos(Path("photos"), {"a": 3, "rare": 1})
+    repair = damage("photos/rare/000.png")
+    with monkeypatch.context() as patch:
+        patch.setattr(Images, "require_few_lost", lambda *_: None)
+        call(encode, *ENCODE)
+    before = contents(Path("cache"))
+    repair()
+    with pytest.raises(UserError, match="lacks a class"):
+        call(encode, *ENCODE)
+    assert contents(Path("cache")) == before

@@ -358,11 +358,12 @@ def test_fine_tuning_on_another_encoders_cache_is_refused(pipeline):
     assert not Path("out").exists()
 
 
-def test_a_restart_keeps_the_length_and_drops_a_stale_decoder(cache):
-    call(train, *NANO, "--steps", 2, "--decoder", TINY_DECODER)
-    assert call(train, *NANO)["step"] == 2 and checkpoint.load("out/run").decoder
+def test_a_run_that_never_saved_starts_again_with_its_recipe_or_a_changed_one(cache):
+    first = call(train, *NANO, "--steps", 2, "--seed", 7, "--lr", 0.002, "--decoder", TINY_DECODER)
     Path("out/run", STATE).unlink()  # as if it had died before its first save
-    call(train, *NANO, "--steps", 1)
+    assert call(train) == first and checkpoint.load("out/run").decoder
+    Path("out/run", STATE).unlink()
+    assert call(train, "--batch", 4, "--steps", 1, "--decoder", None)["lr"] == pytest.approx(8e-4)
     assert checkpoint.load("out/run").decoder is None
 
 
