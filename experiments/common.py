@@ -20,12 +20,8 @@ from support.images import Images, spread
 
 FASHION_TEST = Path(__file__).resolve().parents[1] / "assets/fashion-test.npz"
 CONVERGED = sample.Settings(solver="midpoint", steps=64, schedule="cosine")
-LINEAR: dict[str, float] = {
-    "project": 0,
-    "correction": 0,
-    "damping": 1,
-    "rollback": 0,
-}  # GeoRK2 without geometry
+# GeoRK2 without geometry.
+LINEAR: dict[str, float] = {"project": 0, "correction": 0, "damping": 1, "rollback": 0}
 REUSE = LINEAR | {"damping": 0}
 
 

@@ -1,7 +1,6 @@
 """The one image loader: a folder of photos or an .npz, as square 8-bit RGB crops with labels."""
 
 import hashlib
-import json
 import math
 import os
 import unicodedata
@@ -17,7 +16,7 @@ from PIL import Image
 
 from support.cli import say
 from support.errors import reading, require
-from support.own_files import is_ours, own_pictures
+from support.own_files import own_pictures, samples_record
 from support.parallel import prefetch
 from support.pictures import open_heic, prepare
 
@@ -87,10 +86,8 @@ class Images:
     def open_folder(self, samples_first: bool) -> np.ndarray:
         Image.MAX_IMAGE_PIXELS = None  # `prepare` has a higher limit of its own
         self.files, notices = find_images(self.path)
-        record = self.path / "samples.json"
-        if (samples_first or not self.files) and is_ours(record):
-            with reading(record, "a record of samples"):
-                complete = json.loads(record.read_text())["complete"]
+        if (samples_first or not self.files) and (record := samples_record(self.path)):
+            complete = record.get("complete")
             require(complete, f"{self.path} holds only part of its samples. Repeat its command to finish it")
             drawn = (self.path / "images").exists()
             require(drawn, f"{self.path} holds no pictures: it was sampled without a decoder")

@@ -23,11 +23,11 @@ from support.checkpoint import Checkpoint
 from support.classes import folder_names, synonyms
 from support.cli import progress
 from support.decoders import Decoder
-from support.errors import reading, require
+from support.errors import require
 from support.figures import save_sheet
 from support.files import atomic, fingerprint, is_vacant, write_json
 from support.lock import Busy, locked
-from support.own_files import is_ours
+from support.own_files import samples_record
 from support.parallel import RANK, WORLD, barrier, gather, on_first
 
 NUMBERED = Path("out/samples")
@@ -49,11 +49,8 @@ def obstacle(folder: Path, job: dict[str, Any]) -> str:
     taken = ", ".join(name for name in OURS if (folder / name).exists())
     if not taken:
         return ""
-    record = {"complete": True}
-    if is_ours(folder / "samples.json"):
-        with reading(folder / "samples.json", "a record of samples"):
-            record = json.loads((folder / "samples.json").read_text())
-    if record["complete"]:
+    record = samples_record(folder)
+    if record.get("complete", True):
         return f"already holds {taken}"
     if record.get("weights_hash") != job["weights_hash"]:
         return f"was begun with other weights, of step {record.get('step')}"

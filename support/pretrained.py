@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ PUBLISHED_ENCODERS = {"7dab8dcb", "b640e0ba"}  # the fingerprints of DINOv2-S an
 VAE = "stabilityai/sd-vae-ft-mse"
 
 
+@cache
 def outline(name: str) -> Any:
     """A timm model without weights, to look at before anything is downloaded."""
     require(full_name(name), f"timm has no pretrained model called {name}")

@@ -26,6 +26,7 @@ class Run:
         self.state = state
         self.training = training
         self.decoder: decoders.Decoder | None = None  # the run's own, if it has one
+        self.described = False
         self.stop = Stop()
         self.stopping = False  # all processes have agreed to
         self.saved_at = time.monotonic()
@@ -55,7 +56,9 @@ class Run:
         return decoder
 
     def describe(self) -> None:
-        checkpoint.write_run(self.folder, self.state.spec, self.state.stats, self.training)
+        if not self.described:
+            checkpoint.write_run(self.folder, self.state.spec, self.state.stats, self.training)
+            self.described = True
 
     @contextmanager
     def guarded(self) -> Iterator[None]:

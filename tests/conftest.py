@@ -31,6 +31,25 @@ def bf16_cpu(monkeypatch):
 
 
 @pytest.fixture
+def at_call(monkeypatch):
+    """Do `action` just before the nth call of a function."""
+
+    def arrange(owner, name, nth, action):
+        original, calls = getattr(owner, name), []
+
+        def counted(*arguments):
+            calls.append(None)
+            if len(calls) == nth:
+                action()
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, name, counted)
+        return calls
+
+    return arrange
+
+
+@pytest.fixture
 def cache(tmp_path):
     clustered_cache(tmp_path / "cache")
     return tmp_path / "cache"

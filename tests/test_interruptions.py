@@ -28,25 +28,6 @@ class Closed(io.StringIO):
         raise BrokenPipeError
 
 
-@pytest.fixture
-def at_call(monkeypatch):
-    """Do `action` just before the nth call of a function."""
-
-    def arrange(owner, name, nth, action):
-        original, calls = getattr(owner, name), []
-
-        def counted(*arguments):
-            calls.append(None)
-            if len(calls) == nth:
-                action()
-            return original(*arguments)
-
-        monkeypatch.setattr(owner, name, counted)
-        return calls
-
-    return arrange
-
-
 @pytest.fixture(autouse=True)
 def signals_not_ignored():
     """As they are in a job that a script started in the background. An unhandled one fails the test."""

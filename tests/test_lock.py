@@ -17,21 +17,19 @@ NANO = "--model", "nano", "--batch", 4, "--steps", 1
 
 
 @pytest.fixture
-def meanwhile(monkeypatch):
+def meanwhile(at_call):
     """Run `second` when the first job first calls that function. Returns a list that gets its outcome."""
 
     def arrange(owner, name, second):
-        original, outcomes = getattr(owner, name), []
+        outcomes = []
 
-        def interposed(*arguments):
-            monkeypatch.setattr(owner, name, original)
+        def attempt():
             try:
                 outcomes.append(second())
             except UserError as error:
                 outcomes.append(str(error))
-            return original(*arguments)
 
-        monkeypatch.setattr(owner, name, interposed)
+        at_call(owner, name, 1, attempt)
         return outcomes
 
     return arrange
