@@ -22,7 +22,7 @@ from support.images import Images, spread
 
 IMAGES = Path(__file__).parent / "assets/fashion-train.npz"
 # The shift is RiT-XL's. The formula's 1.2 would spend few steps on the noisy times where the class matters.
-RECIPE = shlex.split("--model nano --batch 32 --lr 3e-3 --decay --shift 4.9")
+RECIPE = shlex.split("--model nano --batch 32 --lr 3e-3 --decay --shift 4.9 --no-compile")
 PHOTO_RECIPE = [*RECIPE, *shlex.split("--optimizer muon --eval-every 1000")]
 SMALL = 64  # images no larger than this get the bundled ones' recipe
 MANY_PHOTOS = 2500  # fewer get shorter fits, or they would be learnt by heart

@@ -62,14 +62,23 @@ def covariance(activations: Sequence[Tensor]) -> Tensor:
     return tokens.mT @ (tokens / activations[0].shape[1])
 
 
+def orthonormal(columns: Tensor) -> Tensor:
+    """QR by Cholesky's method, which a GPU does for all pictures at once. It needs twice the digits."""
+    exact = columns.double()
+    gram = exact.mT @ exact
+    gram.diagonal(dim1=1, dim2=2).mul_(1 + 1e-13)  # stays positive definite even if columns coincide
+    upper = torch.linalg.cholesky_ex(gram, upper=True).L
+    return torch.linalg.solve_triangular(upper, exact, upper=True, left=False).to(columns.dtype)
+
+
 def top_eigenpairs(metric: Tensor, basis: Tensor, iterations: int) -> tuple[Tensor, Tensor]:
     """Subspace iteration from `basis`, (B, D, r): O(D^2 r), where a dense solve is O(D^3). Values rise."""
     home = metric.device
-    if home.type == "mps":  # which has neither QR nor eigh
+    if home.type == "mps":  # which has neither float64 nor eigh
         metric = metric.cpu()
         basis = basis.cpu()
     for _ in range(iterations):
-        basis = torch.linalg.qr(metric @ basis + METRIC_EPS * basis).Q
+        basis = orthonormal(metric @ basis + METRIC_EPS * basis)
     values, rotation = torch.linalg.eigh(basis.mT @ metric @ basis)
     return (values.clamp_min(0) + METRIC_EPS).to(home), (basis @ rotation).to(home)
 

@@ -112,14 +112,14 @@ class Pipeline:
         return torch.cat([self.loaded.stats.standardize(self.encoder(part)).cpu() for part in parts])
 
     @cudnn.flags(enabled=True, allow_tf32=False)
-    def decode(self, x: Tensor | np.ndarray, batch: int = 16, bf16: bool = True) -> list[Image.Image]:
+    def decode(self, x: Tensor | np.ndarray, batch: int = 16) -> list[Image.Image]:
         """Standardised features, (B, 1+N, C), to pictures."""
         x = torch.as_tensor(x)
         stats = self.loaded.stats
         tokens, channels = stats.mean.shape
         needed = f"features must have shape (B, {tokens}, {channels})"
         require(x.shape[1:] == stats.mean.shape, f"{needed}, not {tuple(x.shape)}")
-        parts = [self.decoder.pixels(stats.restore(part.to(stats.mean)), bf16) for part in x.split(batch)]
+        parts = [self.decoder.pixels(stats.restore(part.to(stats.mean))) for part in x.split(batch)]
         return [Image.fromarray(pixels) for pixels in torch.cat(parts).numpy()]
 
     def save(self, folder: str | Path) -> None:
@@ -135,7 +135,7 @@ class Pipeline:
         pictures = []
         for indices in torch.arange(len(labels)).split(settings.batch):
             x, _ = sample.draw(self.loaded, indices.tolist(), labels, settings, source, t)
-            pictures += self.decode(x, settings.batch, settings.bf16)
+            pictures += self.decode(x, settings.batch)
         return pictures
 
 

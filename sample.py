@@ -274,8 +274,10 @@ def main(config: Config) -> dict[str, Any]:
             x = torch.empty(0)
             pixels = None
             if indices:
-                x, passes = draw(loaded, indices, labels, config)
-                pixels = decoder.pixels(loaded.stats.restore(x), config.bf16) if decoder else None
+                whole = len(indices) == min(config.batch, len(labels))  # a short batch is not worth compiling
+                with torch.compiler.set_stance("default" if whole else "force_eager"):
+                    x, passes = draw(loaded, indices, labels, config)
+                pixels = decoder.pixels(loaded.stats.restore(x)) if decoder else None
             outputs.add(indices, pixels, x)
         result = outputs.finish(passes=passes, seconds=round(time.perf_counter() - start, 3))
     cli.say(f"wrote {len(labels)} samples to {outputs.folder}")

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import flow
 import sample
 from model import SIZES, RiT, Shape
-from support import checkpoint, cli, devices, resume
+from support import checkpoint, cli, devices, released, resume
 from support.batches import Batch, Batches, noise_like, split
 from support.cache import Cache
 from support.checkpoint import PAPER_GUIDANCE, Checkpoint, Spec
@@ -28,7 +28,7 @@ from support.decoders import PATCH
 from support.devices import autocast, send
 from support.errors import flag, require, require_at_least
 from support.lock import exclusive
-from support.memory import fitting_micro_batch
+from support.memory import Job
 from support.meter import Meter
 from support.monitor import Monitor
 from support.optimizer import Optimizer, lr_factor
@@ -43,10 +43,12 @@ LABEL_DROPOUT = 0.1  # so that the network also learns "no class", which guidanc
 MAX_GRAD_NORM = 1.0
 EMA_DECAYS = {"ema": 0.9999, "ema2": 0.9996}
 MUON_RATE = 5  # as a multiple of --lr
+LIGHT_RATE = 10  # as a multiple of the default --lr, as in DiffFit
 LOG_EVERY = 50
-# Fine-tuning takes the first flags from its source. All of the second hold for a run's life.
+# Fine-tuning takes the first flags from its source. Both kinds hold for a run's life.
 INHERITED = ("model", "prediction", "cls", "standardize", "label_std")
-FIXED = (*INHERITED, "init_from", "batch", "seed", "optimizer", "decay", "schedule", "shift", "cls_weight")
+RECIPE = ("init_from", "tune", "batch", "seed", "optimizer", "decay", "schedule", "shift", "cls_weight")
+FIXED = INHERITED + RECIPE
 
 
 @dataclass
@@ -57,6 +59,8 @@ class Config:
     """nano, xs, s, b, l or xl."""
     init_from: str | None = None
     """Fine-tune a run, an official .pth, or rit-xl."""
+    tune: Literal["all", "light"] = "all"
+    """light trains only the source's biases, norms and class embeddings, in a quarter of the memory."""
     stats: Path | None = None
     """An official checkpoint's normalization_stats.pt, instead of a download."""
     decoder: Path | None = None
@@ -71,7 +75,7 @@ class Config:
     checkpoint_activations: bool = False
     """Recompute activations in the backward pass: far less memory for a third more work."""
     lr: float | None = None
-    """Default: the paper's 5e-5 x batch / 256, but at least 1e-4, and more for narrow models."""
+    """Default: the paper's 5e-5 x batch / 256, but at least 1e-4. More if narrow, or with --tune light."""
     optimizer: Literal["adamw", "muon"] = "adamw"
     """Muon learns faster in short runs. Its matrices get 5 times --lr. The paper uses AdamW."""
     decay: bool = False
@@ -89,7 +93,7 @@ class Config:
     bf16: bool = True
     """Use bfloat16 where the GPU or CPU has it."""
     compile: bool = field(default_factory=devices.compiles_by_default)
-    """Default: on with CUDA, from Ampere cards on."""
+    """Default: on with CUDA, from Ampere cards on, where Triton can build its kernels."""
     prediction: Literal["x", "v"] = "x"
     schedule: Literal["shifted", "logit_normal"] = "shifted"
     shift: float | None = None
@@ -134,7 +138,9 @@ def update(state: State, batches: list[Batch], lr_share: float, config: Config, 
 def move_average(average: RiT, model: RiT, decay: float, step: int) -> None:
     # Not in the paper: without this warm-up, 2,000 steps would average to 82% initial weights.
     decay = min(decay, step / (step + 9))
-    torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), 1 - decay)
+    pairs = zip(average.parameters(), model.parameters(), strict=True)
+    means, weights = zip(*[(mean, weight) for mean, weight in pairs if weight.requires_grad], strict=True)
+    torch._foreach_lerp_(means, weights, 1 - decay)
 
 
 @dataclass
@@ -174,9 +180,16 @@ def make_plan(config: Config, stored: dict[str, Any], images: int, width: int) -
     epoch = images / config.batch  # in steps
     asked = math.ceil(config.epochs * epoch) if config.epochs else config.steps
     steps = asked or stored.get("steps") or math.ceil(PAPER_EPOCHS * epoch)
-    lr = config.lr or stored.get("lr") or default_lr(config.batch, width)
+    boost = LIGHT_RATE if config.tune == "light" else 1
+    lr = config.lr or stored.get("lr") or boost * default_lr(config.batch, width)
     warmup = stored.get("warmup") or math.ceil(min(max(WARMUP_EPOCHS * epoch, 100), steps / 10))
     return Plan(steps, lr, warmup)
+
+
+def freeze_matrices(model: RiT) -> None:
+    """DiffFit's way to fine-tune (Xie et al., 2023), without its extra scale factors."""
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(parameter.ndim == 1 or name == "labels")
 
 
 def make_optimizer(model: RiT, kind: str, lr: float) -> Optimizer:
@@ -200,15 +213,22 @@ def from_scratch(config: Config, cache: Cache) -> Checkpoint:
     return Checkpoint(RiT(shape, label_std), spec, stats, None)
 
 
-def fine_tuned(name: str, config: Config, cache: Cache) -> Checkpoint:
-    """The source's averaged weights and its statistics, with a label table for the cache's classes."""
-    source = checkpoint.load_together(name, "ema", config.stats)
-    old = source.spec
+def check_source(old: Spec, config: Config, cache: Cache) -> None:
     mismatch = f"{old.encoder} at size {old.size}, but the cache has {cache.encoder} at {cache.size}"
-    require((old.encoder, old.size) == (cache.encoder, cache.size), f"{name} models {mismatch}")
+    require((old.encoder, old.size) == (cache.encoder, cache.size), f"{config.init_from} models {mismatch}")
     for key in INHERITED:
         allowed = getattr(Config, key), old.flags().get(key)  # left out, or the source's own
         require(getattr(config, key) in allowed, f"{flag(key)} comes from --init-from. Leave it out")
+
+
+def fine_tuned(name: str, config: Config, cache: Cache, job: Job) -> Checkpoint:
+    """The source's averaged weights and its statistics, with a label table for the cache's classes."""
+    if name == "rit-xl":  # refuse now what would be refused after the download
+        check_source(checkpoint.official_spec(released.XL), config, cache)
+        job.require_room(released.XL, released.missing_bytes())
+    source = checkpoint.load_together(name, "ema", config.stats)
+    old = source.spec
+    check_source(old, config, cache)
     # Copies, since an official file's tensors are mapped from the disk.
     weights = {key: value.clone() for key, value in source.model.state_dict().items()}
     weights["labels"] = relabel(weights["labels"], old.classes, cache.classes)
@@ -241,6 +261,10 @@ def check(config: Config) -> None:
     require(config.model in SIZES, f"unknown model '{config.model}'. Choose from {', '.join(SIZES)}")
     require(not (config.steps and config.epochs), "give --steps or --epochs, not both")
     require(config.init_from or not config.stats, "--stats is for --init-from an official checkpoint")
+    require(config.init_from or config.tune == "all", "--tune light needs weights to start from: --init-from")
+    require(
+        config.optimizer == "adamw" or config.tune == "all", "--tune light leaves Muon no matrix to train"
+    )
 
 
 @exclusive("out")
@@ -249,21 +273,25 @@ def main(config: Config) -> dict[str, Any]:
     stored = resume.stored_flags(config.out)
     device = devices.setup()
     cache = Cache(config.cache)
+    job = Job.of(config, device)
     torch.manual_seed(config.seed)
     if stored:
         start = resume.reopen(config, FIXED, cache)
     elif config.init_from:
-        start = fine_tuned(config.init_from, config, cache)
+        start = fine_tuned(config.init_from, config, cache, job)
     else:
         start = from_scratch(config, cache)
     if config.guidance is not None:
         start.spec.guidance = config.guidance
+    if config.tune == "light":
+        freeze_matrices(start.model)
+    job.require_room(start.spec.shape)
     start = start.to(device)
     start.model.checkpoint_activations = config.checkpoint_activations
 
     data = resume.data_of(stored, cache)
     rows, held_out = split(cache, data["cache_id"], data["least_held_out"])
-    micro_batch = config.micro_batch or fitting_micro_batch(start.model, device, config.bf16)
+    micro_batch = config.micro_batch or job.micro_batch(start.spec.shape)
     micro_batch = min(micro_batch, math.ceil(config.batch / WORLD))
     batches = Batches(cache, rows, held_out, config.batch, micro_batch, config.seed, LABEL_DROPOUT)
     earlier = stored or resume.unsaved_plan(config, FIXED, cache)

@@ -1,5 +1,5 @@
-"""Time the product's own training step, cache reader, sampler and decoder, beside a baseline without our
-optimisations. It needs no network and no data. Each case runs in a process of its own.
+"""Time the training step, the sampler and the cache reader beside a baseline without our optimisations, each
+in a process of its own on random weights. Then time every command, which downloads DINOv2-S and ResNet-18.
 
 python experiments/bench.py
 python experiments/bench.py --only train
@@ -7,7 +7,6 @@ python experiments/bench.py --only train
 
 import resource
 import statistics
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable
@@ -23,25 +22,27 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+import commands
 from common import clock, report, synthetic
 
 import sample
 import train
 from model import RiT, Shape
-from support import cli, devices, errors, memory
+from support import cli, devices, errors
 from support.batches import Batches
 from support.cache import Cache
 from support.cache_writer import CacheWriter
-from support.checkpoint import Checkpoint
+from support.checkpoint import Checkpoint, Spec
 from support.decoders import ViTDecoder, ViTShape
+from support.memory import Job
 from support.meter import Meter
 from support.optimizer import Optimizer
 from support.state import State
 
-ROOT = Path(__file__).resolve().parents[1]
 BF16_PEAKS = {
     "H100 PCIe": 756e12,
     "H100 NVL": 835e12,
@@ -55,15 +56,16 @@ BF16_MODES = "eager", "compiled"  # where the device has it
 
 @dataclass
 class Config:
-    only: tuple[str, ...] = ("train", "forward", "reader", "decoder", "picture", "start-up")
+    only: tuple[str, ...] = ("train", "forward", "reader", "decoder", "picture", "commands")
     """Cases whose names start with one of these. The long ones, geometry and neighbours, run only by name."""
+    modes: tuple[str, ...] = ("baseline", "float32", "eager", "compiled", "default")
     train_model: str | None = None
     """Default: s on a CPU, xl on a GPU."""
     sample_model: str = "xl"
     grid: int = 16
     repeats: int = 7
-    run: Path = Path("out/demo/run")
-    """For the start-up case, which is left out if this does not exist."""
+    size: int = 128
+    """Of the commands' pictures."""
     out: Path = Path("out/bench")
 
 
@@ -86,10 +88,14 @@ def median_seconds(work: Callable[[], object], repeats: int, warmup: int = 1) ->
 
 
 def matmul_rate(device: torch.device, bf16: bool) -> float:
+    """The best that torch reaches. On some CPUs, that is a 1 x 1 convolution, which another library runs."""
     side = 8192 if device.type == "cuda" else 2048
     dtype = torch.bfloat16 if bf16 and devices.has_bf16(device) else torch.float32
     a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
-    return 2 * side**3 / median_seconds(lambda: torch.mm(a, b, out=out), 3)
+    ways = [lambda: torch.mm(a, b, out=out)]
+    if device.type == "cpu":
+        ways.append(lambda: F.conv2d(a[None, :, None].permute(0, 3, 1, 2), b[:, :, None, None]))
+    return 2 * side**3 / min(median_seconds(way, 3) for way in ways)
 
 
 def throughput(
@@ -133,17 +139,25 @@ def looped_lerp(averages: Iterable[Tensor], weights: Iterable[Tensor], share: fl
         average.mul_(1 - share).add_(weight, alpha=share)
 
 
+def state_of(model: RiT, cache: Cache, device: torch.device, recipe: train.Config) -> State:
+    spec = Spec(model.shape, cache.classes, cache.encoder, cache.size, shift=4.9)
+    start = Checkpoint(model, spec, cache.stats, None).to(device)
+    model.checkpoint_activations = recipe.checkpoint_activations
+    if recipe.tune == "light":
+        train.freeze_matrices(model)
+    return State(start, Optimizer(model, 1e-4), train.EMA_DECAYS, recipe.compile)
+
+
 def training(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
     gpu = device.type == "cuda"
-    model, spec = synthetic(config.train_model or ("xl" if gpu else "s"), config.grid)
+    model, spec = synthetic(config.train_model or ("xl" if gpu else "s"), config.grid, device)
     batch = 192 if gpu else 8
     cache = fake_cache(folder, 256, config.grid)
     bf16 = mode in BF16_MODES or (gpu and mode == "baseline")  # the official code trains in bfloat16 on a GPU
-    start = Checkpoint(model, spec, cache.stats, None).to(device)
-    state = State(start, Optimizer(model, 1e-4), train.EMA_DECAYS, mode == "compiled")
-    recipe = train.Config(bf16=bf16)
+    recipe = train.Config(bf16=bf16, compile=mode == "compiled")
+    state = state_of(model, cache, device, recipe)
     meter = Meter(device)
-    micro_batch = min(memory.fitting_micro_batch(model, device, bf16), batch) if gpu else batch
+    micro_batch = min(Job.of(recipe, device).micro_batch(spec.shape), batch) if gpu else batch
     source = all_rows(cache, batch, micro_batch)
     batches = source.between(0, config.repeats + WARMUP)
     with ExitStack() as stack:
@@ -160,12 +174,12 @@ def training(config: Config, device: torch.device, mode: str, folder: Path) -> d
 
 
 def sampling_inputs(config: Config, device: torch.device, mode: str) -> tuple[RiT, Any, Tensor, Tensor]:
-    model, spec = synthetic(config.sample_model, config.grid)
+    model, spec = synthetic(config.sample_model, config.grid, device)
     batch = 32 if device.type == "cuda" else 1
     if mode == "compiled":
         model.compile_blocks()
     z = sample.initial_noise(range(batch), spec.shape, 0).to(device)
-    return model.to(device), spec, z, torch.arange(batch, device=device)
+    return model, spec, z, torch.arange(batch, device=device)
 
 
 @torch.no_grad()
@@ -179,7 +193,8 @@ def forward(config: Config, device: torch.device, mode: str, _: Path) -> dict[st
 
 def decoder_for(config: Config, device: torch.device) -> ViTDecoder:
     sizes = (1152, 28, 16, 4096) if config.sample_model == "xl" else (64, 1, 2, 128)
-    return ViTDecoder(ViTShape(384, config.grid, *sizes)).to(device)
+    with device:
+        return ViTDecoder(ViTShape(384, config.grid, *sizes)).to(device)
 
 
 def decoder(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
@@ -188,8 +203,7 @@ def decoder(config: Config, device: torch.device, mode: str, _: Path) -> dict[st
     D = net.shape.width
     T = x.shape[1]
     flops = 2 * T * D * (net.shape.depth * (4 * D + 2 * net.shape.inner + 2 * T) + 384 + 768)
-    bf16 = mode in BF16_MODES
-    return throughput(lambda: net.pixels(x, bf16), len(x), flops, config.repeats, device, bf16)
+    return throughput(lambda: net.pixels(x), len(x), flops, config.repeats, device, bf16=False)
 
 
 def picture(
@@ -206,12 +220,12 @@ def picture(
         sample.generate(
             net, spec, z, y, replace(settings, solver="euler", steps=1, guidance=guidance, interval=(0, 1))
         )
-    pixels(z, settings.bf16)
+    pixels(z)
     if settings.solver == "geork2":  # and the linear algebra's first call
         sample.generate(net, spec, z, y, replace(settings, steps=1, guidance=1))
     start = clock()
     x, passes = sample.generate(net, spec, z, y, settings)
-    pixels(x, settings.bf16)
+    pixels(x)
     return {"images": len(z) / (clock() - start), "passes": passes}
 
 
@@ -220,16 +234,6 @@ def reader(config: Config, device: torch.device, mode: str, folder: Path) -> dic
     source = all_rows(cache, batch=192, micro_batch=64)
     seconds = median_seconds(lambda: sum(map(len, source.between(0, 20))), config.repeats)
     return {"images": 20 * 192 / seconds}
-
-
-def start_up(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
-    flags = [str(ROOT / "sample.py"), "--ckpt", str(config.run.resolve()), "--steps", "10"]
-    command = [sys.executable, *(["-c", "import torch, timm"] if mode == "baseline" else flags)]
-    return {
-        "seconds": median_seconds(
-            lambda: subprocess.run(command, cwd=folder, capture_output=True, check=True), 3
-        )
-    }
 
 
 def geometry(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
@@ -247,19 +251,14 @@ def neighbours(config: Config, device: torch.device, mode: str, _: Path) -> dict
 
 
 MODES = ("baseline", "float32", *BF16_MODES)
-GEORK2 = sample.Settings(solver="geork2")
+
 CASES: dict[str, tuple[Callable[..., dict[str, float]], tuple[str, ...]]] = {
     "train": (training, MODES),
     "forward": (forward, MODES),
     "reader": (reader, ("eager",)),
-    "decoder": (decoder, ("baseline", "eager")),
+    "decoder": (decoder, ("eager",)),
     "picture, Heun 25": (partial(picture, settings=sample.Settings()), ("baseline", "default")),
-    "picture, GeoRK2 11": (partial(picture, settings=GEORK2), ("default",)),
-    "picture, GeoRK2 8 power2": (
-        partial(picture, settings=replace(GEORK2, steps=8, schedule="power2")),
-        ("default",),
-    ),
-    "start-up": (start_up, ("baseline", "eager")),
+    "picture, GeoRK2 11": (partial(picture, settings=sample.Settings(solver="geork2")), ("default",)),
     "geometry": (geometry, ("eager",)),
     "neighbours": (neighbours, ("eager",)),
 }
@@ -275,7 +274,7 @@ def run_case(name: str, mode: str, config: Config) -> dict[str, Any]:
         result = CASES[name][0](
             config, device, mode, Path(stack.enter_context(tempfile.TemporaryDirectory()))
         )
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN if name == "start-up" else resource.RUSAGE_SELF)
+    usage = resource.getrusage(resource.RUSAGE_SELF)
     host = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     row = {
         "case": name,
@@ -294,23 +293,31 @@ def run_case(name: str, mode: str, config: Config) -> dict[str, Any]:
     return row
 
 
+def time_commands(config: Config) -> list[dict[str, str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        return list(commands.measure(Path(folder), config.size, partial(matmul_rate, devices.setup())))
+
+
 def main(config: Config) -> dict[str, Any]:
     errors.require_at_least(1, config, "grid", "repeats")
-    names = [
-        name for name in CASES if name.startswith(config.only) and (name != "start-up" or config.run.exists())
-    ]
-    errors.require(names, f"--only matches none of: {'; '.join(CASES)}")
+    names = [name for name in CASES if name.startswith(config.only)]
+    with_commands = "commands".startswith(config.only)
+    errors.require(names or with_commands, f"--only matches none of: {'; '.join(CASES)}; commands")
     rows = []
-    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool:
+    processes = get_context("forkserver")  # which imports torch once for all
+    processes.set_forkserver_preload(["torch", "timm"])
+    with ProcessPoolExecutor(1, processes, max_tasks_per_child=1) as pool:
         for name in names:
             speeds = {}
-            for mode in CASES[name][1]:
+            for mode in (mode for mode in CASES[name][1] if mode in config.modes):
                 row = pool.submit(run_case, name, mode, config).result()
                 speeds[mode] = float(row.get("images/s", "nan"))
-                if "float32" in speeds:
-                    row["times float32"] = f"{speeds[mode] / speeds['float32']:.2f}"
+                for slow in sorted({"baseline", "float32"} & speeds.keys()):
+                    row[f"times {slow}"] = f"{speeds[mode] / speeds[slow]:.2f}"
                 rows.append(row)
                 cli.say(", ".join(f"{key}: {value}" for key, value in row.items()))
+        if with_commands:
+            rows += pool.submit(time_commands, config).result()
     report(config.out / "bench.md", rows)
     return {"torch": torch.__version__, "threads": torch.get_num_threads(), "rows": rows}
 

@@ -106,14 +106,15 @@ def report(path: Path, rows: Sequence[dict[str, Any]]) -> None:
     print(text, flush=True)
 
 
-def synthetic(size: str, grid: int) -> tuple[RiT, Spec]:
+def synthetic(size: str, grid: int, device: torch.device) -> tuple[RiT, Spec]:
     """An ImageNet model with random weights, for timing. None is zero, as a fresh model's gates would be."""
     errors.require(size in SIZES, f"unknown model '{size}'. Choose from {', '.join(SIZES)}")
     shape = Shape(384, grid, 1000, **SIZES[size])
     with torch.device("meta"):
         layout = RiT(shape).state_dict()
     weights = {
-        key: torch.empty(value.shape).uniform_(-0.02, 0.02).add_("norm" in key)
+        key: torch.empty(value.shape, device=device).uniform_(-0.02, 0.02).add_("norm" in key)
         for key, value in layout.items()
     }
-    return RiT.from_weights(shape, weights), Spec(shape, [], "dinov2-s", 16 * grid, flow.shift_for(256, 384))
+    model = RiT.from_weights(shape, weights).to(device)
+    return model, Spec(shape, [], "dinov2-s", 16 * grid, flow.shift_for(256, 384))

@@ -188,10 +188,10 @@ def main(config: Config) -> dict[str, Any]:
     errors.require_at_least(1, config, "seeds")
     if config.cost_of:
         device = devices.setup()
-        model, spec = synthetic(config.cost_of, 16)
+        model, spec = synthetic(config.cost_of, 16, device)
         report(
             config.out / f"cost-{config.cost_of}.md",
-            cost(model.to(device), spec, 32 if device.type == "cuda" else 1),
+            cost(model, spec, 32 if device.type == "cuda" else 1),
         )
     else:
         sampler = Sampler(config.ckpt)

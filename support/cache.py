@@ -30,7 +30,7 @@ def pixel_hashes(pixels: Tensor) -> list[int]:
 
 class Cache:
     def __init__(self, folder: Path) -> None:
-        advice = "Make one with `python encode.py --images PATH`"
+        advice = "Make one with `python encode.py --images PATH`, or start with `python demo.py`"
         require((folder / "cache.json").exists(), f"no cache at {folder}. {advice}")
         self.folder = folder
         self.info = read_json(folder / "cache.json", "a cache", FORMAT)

@@ -18,7 +18,16 @@ from flow import Stats
 from support.cache import FORMAT, pixel_hashes, save_stats
 from support.cli import say
 from support.errors import UserError, require
-from support.files import atomic, is_vacant, read_json, read_metadata, read_tensors, write_json, write_tensors
+from support.files import (
+    atomic,
+    is_vacant,
+    nearest_existing,
+    read_json,
+    read_metadata,
+    read_tensors,
+    write_json,
+    write_tensors,
+)
 from support.images import Images
 from support.own_files import is_ours
 from support.parallel import RANK, barrier, on_first
@@ -95,8 +104,7 @@ class CacheWriter:
 
     def require_space(self) -> None:
         needed = sum(len(self.shards[k]) for k in self.todo) * math.prod(self.plan["shape"]) * 2
-        existing = next(path for path in (self.folder, *self.folder.parents) if path.exists())
-        free = shutil.disk_usage(existing).free
+        free = shutil.disk_usage(nearest_existing(self.folder)).free
         room = f"the disk of {self.folder} has {free / 1e9:.1f} GB free"
         advice = ". --no-flip halves it" if self.plan["flip"] else ""
         require(needed <= free, f"the cache needs {needed / 1e9:.1f} GB, but {room}{advice}")

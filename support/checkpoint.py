@@ -111,7 +111,7 @@ def newest() -> str:
     states = [path for depth in ("*", "*/*") for path in Path("out").glob(f"{depth}/{STATE}")]
     states = [path for path in states if (path.parent / "run.json").exists()]
     if not states:
-        say("using rit-xl, since there is no run under out/")
+        say("using rit-xl, since there is no run under out/. `python demo.py` trains a small one instead")
         return "rit-xl"
     name = str(max(states, key=lambda path: path.stat().st_mtime).parent)
     say(f"using {name}, the newest run under out/")
@@ -132,6 +132,8 @@ def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoi
     with reading(path / STATE, "this run's weights"):
         tensors, record = read_tensors(path / STATE, f"{weights}.")
         require(tensors, f"{path} holds no {weights} weights. A run that was saved for sampling has only ema")
+        if training.get("tune") == "light" and weights != "ema":  # which alone holds the frozen weights
+            tensors = read_tensors(path / STATE, "ema.")[0] | tensors
         model = RiT.from_weights(spec.shape, tensors)
         step = record["step"]
     return Checkpoint(model, spec, load_stats(path), find_decoder(path, training), step)
@@ -155,13 +157,18 @@ def load_official(path: Path | None, weights: str, stats_path: Path | None) -> C
     needed = (1 + shape.grid**2, shape.channels)
     mismatch = f"the statistics have shape {tuple(stats.mean.shape)}, but the model needs {needed}"
     require(stats.mean.shape == needed, f"{mismatch}. Pass --stats PATH")
+    prediction = flags.get("pred_type", "x")
+    require(prediction in ("x", "v"), f"{path} has a pred_type that is neither x nor v")
+    return Checkpoint(model, official_spec(shape, prediction), stats, None)
+
+
+def official_spec(shape: Shape, prediction: str = "x") -> Spec:
     numbers = [str(y) for y in range(shape.classes)]
-    spec = Spec(
+    return Spec(
         shape,
         classes=ImageNetInfo().label_names() if shape.classes == 1000 else numbers,
         encoder=released.encoder_of(shape.channels),
         size=shape.grid * decoders.PATCH,
         shift=flow.shift_for(shape.grid**2, shape.channels),
-        prediction=flags.get("pred_type", "x"),
+        prediction=prediction,
     )
-    return Checkpoint(model, spec, stats, None)

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 
 from flow import Stats
 from model import position_table
-from support.devices import autocast
 from support.errors import reading
 from support.figures import save_sheet
 from support.files import read_tensors, write_tensors
@@ -44,11 +43,9 @@ class Decoder(nn.Module):
     shape: DecoderShape
 
     @torch.no_grad()
-    def pixels(self, features: Tensor, bf16: bool = False) -> Tensor:
-        """As 8-bit images on the CPU, (B, size, size, 3)."""
-        device = next(self.parameters()).device
-        with autocast(device, bf16):
-            image = self(features.to(device).float())
+    def pixels(self, features: Tensor) -> Tensor:
+        """As 8-bit images on the CPU, (B, size, size, 3). In float32, as the official code decodes."""
+        image = self(features.to(next(self.parameters()).device).float())
         return (image * 255).clamp(0, 255).round().byte().permute(0, 2, 3, 1).cpu()
 
     def save(self, path: Path, encoder: str) -> None:

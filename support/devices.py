@@ -3,6 +3,10 @@
 import ctypes
 import os
 import platform
+import shutil
+import sysconfig
+from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -16,6 +20,11 @@ def best() -> torch.device:
         return torch.device(chosen)
     if torch.cuda.is_available():
         return torch.device("cuda")
+    cause = (
+        f"there is a GPU, but this torch cannot use it: its CUDA {torch.version.cuda} may need a newer driver"
+    )
+    advice = "Update that, install another torch as the README says, or set NANORIT_DEVICE=cpu"
+    require(not torch.cuda.device_count(), f"{cause}. {advice}")  # the count comes from the driver itself
     return torch.device("mps" if torch.backends.mps.is_available() and parallel.WORLD == 1 else "cpu")
 
 
@@ -36,7 +45,8 @@ def setup() -> torch.device:
 def keep_freed_memory() -> None:
     """Or glibc returns each large tensor to the kernel, which has to zero it again for the next step."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(-3, 2**28)  # M_MMAP_THRESHOLD
+        for threshold in (2**25, 2**28):  # glibc up to 2.34 refuses the second, and keeps the first
+            ctypes.CDLL(None).mallopt(-3, threshold)  # M_MMAP_THRESHOLD
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 
 
@@ -48,8 +58,12 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def compiles_by_default() -> bool:
-    """On CUDA cards that Triton supports."""
-    return best().type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 8
+    """On CUDA cards that Triton supports, if it is installed and has a C compiler and Python's headers."""
+    if not torch.cuda.is_available() or best().type != "cuda":
+        return False
+    compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()
+    return torch.cuda.get_device_capability()[0] >= 8 and bool(find_spec("triton")) and compiler and headers
 
 
 def autocast(device: torch.device, enabled: bool = True) -> torch.autocast:

@@ -2,16 +2,18 @@
 
 import hashlib
 import shutil
-import tempfile
 import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from tqdm import tqdm
 
-from support.cli import say
+from support.cli import STDERR, say
 from support.errors import UserError, require
+from support.files import atomic
 
 COPY_CACHE = "Run this once on a connected machine and copy its ~/.cache/huggingface here"
 
@@ -28,29 +30,34 @@ def from_hub(repo: str, name: str, size: str, advice: str = COPY_CACHE) -> Path:
         raise UserError(f"could not download {what} ({type(error).__name__}). {advice}") from error
 
 
-def from_url(url: str, size: str, advice: str, checksum: str = "") -> Path:
+def from_url(url: str, size: str, advice: str, checksum: str) -> Path:
     path = Path(torch.hub.get_dir()) / "nanorit" / url.rsplit("/", 1)[1]
     if not path.exists():
-        say(f"downloading {url} ({size})")
-        try:
-            with urllib.request.urlopen(url, timeout=15) as response:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with tempfile.TemporaryDirectory(dir=path.parent) as folder:  # one for each process
-                    with open(scratch := Path(folder) / path.name, "wb") as file:
-                        shutil.copyfileobj(response, file)
-                    require(not response.length, f"the download of {url} was cut short. Try again")
+        with FileLock(f"{path}.lock"):  # one process downloads, and the others find its file
+            if not path.exists():
+                with atomic(path) as scratch:
+                    fetch(url, size, advice, scratch)
                     verify(scratch, checksum, url)
-                    scratch.replace(path)
-        except (OSError, HTTPException) as error:
-            raise UserError(f"could not download {url} ({size}): {error}. {advice}") from error
     verify(path, checksum, str(path))
     return path
 
 
+def fetch(url: str, size: str, advice: str, path: Path) -> None:
+    say(f"downloading {url} ({size})", any_process=True)
+    try:
+        with urllib.request.urlopen(url, timeout=15) as response, open(path, "wb") as file:
+            with tqdm.wrapattr(response, "read", response.length, file=STDERR, mininterval=2) as counted:
+                shutil.copyfileobj(counted, file)
+            require(not response.length, f"the download of {url} was cut short. Try again")
+    except (OSError, HTTPException) as error:
+        raise UserError(f"could not download {url} ({size}): {error}. {advice}") from error
+
+
 def verify(path: Path, checksum: str, name: str) -> None:
-    """`checksum` is a prefix of the file's SHA-256, or `git:` and its git blob id, or empty if unknown."""
-    if checksum:
-        data = path.read_bytes()
-        blob = "git:" + hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
-        matches = hashlib.sha256(data).hexdigest().startswith(checksum) or blob.startswith(checksum)
-        require(matches, f"{name} is not the published file: its hash should be {checksum}")
+    """`checksum` is a prefix of the file's SHA-256, or `git:` and its git blob id."""
+    is_blob = checksum.startswith("git:")
+    start = hashlib.sha1(b"blob %d\0" % path.stat().st_size) if is_blob else hashlib.sha256()
+    with open(path, "rb") as file:
+        digest = hashlib.file_digest(file, lambda: start).hexdigest()
+    matches = digest.startswith(checksum.removeprefix("git:"))
+    require(matches, f"{name} is not the published file: its hash should be {checksum}")

@@ -1,28 +1,108 @@
-"""How many images fit in one training pass. docs/training.md has the table that this gives."""
+"""What a training job needs of the GPU and the disk. docs/training.md has the table that this gives."""
 
 import math
+import shutil
+from collections import Counter
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
 import torch
+from huggingface_hub import constants
 
-from model import RiT, Shape
+from model import SIZES, RiT, Shape
+from support.checkpoint import STATE
 from support.devices import has_bf16
+from support.errors import require
+from support.files import nearest_existing
 
 HOST_BUDGET = 2e9  # bytes of activations, where there is no CUDA card to ask
-BYTES_A_PARAMETER = 28  # weights, gradient, two moments, two averages, and casts
+CARD_SHARE = 0.85  # the rest is for CUDA itself, fragments, and the decoder while it draws a preview
+# Bytes a parameter, by --tune. A frozen one has no gradient, no two moments and no two averages.
+ON_THE_CARD = {"all": 27, "light": 6}
+ON_THE_DISK = {"all": 20, "light": 4}
 
 
-def activation_bytes(shape: Shape, bf16: bool, checkpointed: bool) -> int:
-    """What one image keeps for the backward pass."""
-    block = 82 if bf16 else 116  # for each token and channel, measured on eager blocks
-    per_value = 4 * shape.depth + block if checkpointed else block * shape.depth
-    return (1 + shape.grid**2 + shape.context) * (shape.width * per_value + 32 * shape.channels)
+@dataclass(frozen=True)
+class Job:
+    device: torch.device
+    out: Path
+    fine_tuning: bool
+    tune: str
+    checkpointed: bool
+    bf16: bool
+    compiled: bool
+
+    @staticmethod
+    def of(config: Any, device: torch.device) -> "Job":
+        """From train.py's flags."""
+        flags = config.tune, config.checkpoint_activations, config.bf16, config.compile
+        return Job(device, config.out, bool(config.init_from), *flags)
+
+    def fixed_bytes(self, shape: Shape) -> int:
+        return ON_THE_CARD[self.tune] * parameters(shape)
+
+    def image_bytes(self, shape: Shape) -> int:
+        """What one image keeps for the backward pass."""
+        block = 116  # for each token and channel, as measured
+        if self.bf16 and has_bf16(self.device):
+            block = 44 if self.compiled and self.device.type == "cuda" else 82
+        per_value = 4 * shape.depth + block if self.checkpointed else block * shape.depth
+        return (1 + shape.grid**2 + shape.context) * (shape.width * per_value + 32 * shape.channels)
+
+    def card_bytes(self) -> int:
+        return torch.cuda.get_device_properties(self.device).total_memory
+
+    def micro_batch(self, shape: Shape) -> int:
+        """The largest power of two whose activations should fit beside everything else."""
+        budget = HOST_BUDGET
+        if self.device.type == "cuda":
+            budget = CARD_SHARE * self.card_bytes() - self.fixed_bytes(shape)
+        return 2 ** int(math.log2(max(budget / self.image_bytes(shape), 1)))
+
+    def least_bytes(self, shape: Shape) -> int:
+        return self.fixed_bytes(shape) + self.image_bytes(shape)
+
+    def require_room(self, shape: Shape, download: float = 0) -> None:
+        if self.device.type == "cuda":
+            self.require_card(shape)
+        self.require_disk(shape, download)
+
+    def require_card(self, shape: Shape) -> None:
+        card = self.card_bytes()
+        lean = replace(self, checkpointed=True)
+        ways = {"--checkpoint-activations": lean.least_bytes(shape)}
+        if self.fine_tuning:
+            ways["--tune light --checkpoint-activations"] = replace(lean, tune="light").least_bytes(shape)
+        else:
+            for name, size in reversed(SIZES.items()):
+                ways[f"--model {name}"] = self.least_bytes(replace(shape, **size))
+        fitting = [flags for flags, needed in ways.items() if needed <= CARD_SHARE * card]
+        advice = f"{fitting[0]} would fit" if fitting else "No flag makes it fit"
+        needed = self.least_bytes(shape)
+        cause = f"training needs at least {needed / 1e9:.1f} GB, but the GPU has {card / 1e9:.1f} GB"
+        require(needed <= card, f"{cause}. {advice}")
+
+    def require_disk(self, shape: Shape, download: float) -> None:
+        """A save writes the new checkpoint beside the old one. The download may land on the same disk."""
+        copies = 1 if (self.out / STATE).exists() else 2
+        wanted = {self.out: copies * ON_THE_DISK[self.tune] * parameters(shape)}
+        advice = "Free some, or choose another --out"
+        if download:
+            wanted[Path(constants.HF_HUB_CACHE)] = int(download)
+            advice += " or HF_HOME"
+        if self.fine_tuning and self.tune == "all":
+            advice += ". With --tune light, checkpoints are a fifth of the size"
+        totals: Counter[int] = Counter()
+        for folder, size in wanted.items():
+            existing = nearest_existing(folder)
+            disk = existing.stat().st_dev
+            totals[disk] += size
+            free = shutil.disk_usage(existing).free
+            cause = f"the job needs {totals[disk] / 1e9:.1f} GB on the disk of {folder}"
+            require(totals[disk] <= free, f"{cause}, which has {free / 1e9:.1f} GB free. {advice}")
 
 
-def fitting_micro_batch(model: RiT, device: torch.device, bf16: bool = True) -> int:
-    """The largest power of two whose activations should fit beside the weights, averages and optimiser."""
-    budget = HOST_BUDGET
-    if device.type == "cuda":
-        parameters = sum(parameter.numel() for parameter in model.parameters())
-        budget = 0.85 * torch.cuda.mem_get_info(device)[1] - BYTES_A_PARAMETER * parameters
-    images = budget / activation_bytes(model.shape, bf16 and has_bf16(device), model.checkpoint_activations)
-    return 2 ** int(math.log2(max(images, 1)))
+def parameters(shape: Shape) -> int:
+    with torch.device("meta"):
+        return sum(parameter.numel() for parameter in RiT(shape).parameters())

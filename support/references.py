@@ -26,7 +26,11 @@ NAMED = {  # url, size, checksum
         "about 34 MB",
         "git:3c94ea961be94d06efa9e5bf4da71eff52deaebb",
     ),
-    "imagenet256-adm": (f"{ADM}/VIRTUAL_imagenet256_labeled.npz", "about 1.5 GB", ""),
+    "imagenet256-adm": (
+        f"{ADM}/VIRTUAL_imagenet256_labeled.npz",
+        "2.0 GB",
+        "b32732719497e42660a9affb4a966068cba0855ac449b82015e34ec376d20758",
+    ),
 }
 ARRAYS = {"pool": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}  # ADM's names for the moments
 NOTABLE_MIX = 0.05

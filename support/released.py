@@ -4,14 +4,16 @@ import argparse
 import math
 import pickle
 import re
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 from flow import Stats
-from model import RiT, Shape, position_table
+from model import SIZES, RiT, Shape, position_table
 from support import decoders, download
 from support.cli import say
 from support.decoders import Decoder, ViTShape
@@ -20,6 +22,8 @@ from support.errors import UserError, reading, require
 GITHUB = "https://raw.githubusercontent.com/lezhang7/RiT/08a2022adeb5784d9cddd6a8be807eb3b2b556c7"
 STATS_URL = f"{GITHUB}/stats/RAE_DINOv2_small/normalization_stats.pt"
 STATS_SHA256 = "9bd23f71922b1448f5a06d9769decd49a8eac9fbb6d0b3d70321e621d9cb3607"
+XL = Shape(channels=384, grid=16, classes=1000, **SIZES["xl"])
+XL_FILE = "le723z/RiT", "checkpoint-last.pth"
 RAE = "nyu-visionx/RAE-collections"
 DECODERS = {  # (encoder, size): a file of that repository
     ("dinov2-s", 256): "decoders/dinov2/wReg_small/ViTXL_n08/model.pt",
@@ -60,10 +64,21 @@ DECODER_NAMES = {
 }
 
 
+class Inert:
+    """Stands in for any object that a file's pickle asks for, such as a Path among its flags."""
+
+    def __init__(self, *_: Any) -> None: ...
+
+    def __setstate__(self, _: Any) -> None: ...
+
+
 def unpickle(path: Path, mmap: bool = True) -> Any:
     """Tensors and plain data only. Mapped, so a tensor that nobody uses is never read."""
     try:
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        listable = zipfile.is_zipfile(path)  # torch's older format is not
+        asked = torch.serialization.get_unsafe_globals_in_checkpoint(path) if listable else []
+        stand_ins = dict.fromkeys(asked, Inert) | {"argparse.Namespace": argparse.Namespace}
+        with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
         names = ", ".join(re.findall(r"GLOBAL (\S+)", str(error))) or "unknown ones"
@@ -116,10 +131,16 @@ def convert_decoder(official: dict[str, Tensor], grid: int) -> Decoder:
     return decoders.from_weights(shape, weights)
 
 
+def missing_bytes() -> float:
+    """What RiT-XL and its decoder have yet to download."""
+    sizes = {XL_FILE: 13.5e9, (RAE, DECODERS["dinov2-s", 256]): 1.7e9}
+    return sum(size for file, size in sizes.items() if not isinstance(try_to_load_from_cache(*file), str))
+
+
 def read_rit(path: Path | None, weights: str) -> tuple[RiT, dict[str, Any]]:
     """The model, and the flags it was trained with. No path means the released RiT-XL."""
     advice = ADVICE.format("its path")
-    path = path or download.from_hub("le723z/RiT", "checkpoint-last.pth", "about 13.5 GB", advice)
+    path = path or download.from_hub(*XL_FILE, "about 13.5 GB", advice)
     with reading(path, "an official RiT checkpoint"):
         stored = unpickle(path)
         return convert_rit(stored[WEIGHT_SETS[weights]]), vars(stored.get("args", argparse.Namespace()))

@@ -151,13 +151,13 @@ def test_rit_xl_by_name_fetches_and_checks_its_files(server, monkeypatch, capsys
     monkeypatch.setattr(released, "STATS_URL", f"{server}/{TINY_STATS.name}")
     with pytest.raises(UserError, match="not the published file"):
         checkpoint.load("rit-xl")
-    assert not contents(Path("torch")) and "13.5 GB" in capsys.readouterr().err
+    assert not any(contents(Path("torch")).values()) and "13.5 GB" in capsys.readouterr().err
     monkeypatch.setattr(released, "STATS_SHA256", hashlib.sha256(TINY_STATS.read_bytes()).hexdigest())
     assert checkpoint.load("rit-xl").spec.guidance == 3.7
     monkeypatch.setattr(released, "STATS_URL", f"{server}/gone/{TINY_STATS.name}")
     assert checkpoint.load("rit-xl").stats.mean.shape == (17, 24)  # from the first download
     with pytest.raises(UserError, match=r"missing.pt \(1 MB\).*pass it"):
-        download.from_url(f"{server}/missing.pt", "1 MB", "pass it")
+        download.from_url(f"{server}/missing.pt", "1 MB", "pass it", "00")
 
 
 def test_git_blob_checksums():

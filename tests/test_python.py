@@ -66,7 +66,7 @@ def test_a_variation_goes_from_a_fresh_sample_to_the_picture_itself(pipeline, so
     rit, photo = nanorit.load(STORED / "run"), pipeline / "photos/cats/000.png"
     settings = {"num": 2, "steps": 6, "solver": solver, "bf16": False}
     assert rit.vary(photo, "ash", t=0, **settings) == rit.sample("ash", **settings)
-    itself = np.array(rit.decode(rit.encode(photo), bf16=False)[0], float)
+    itself = np.array(rit.decode(rit.encode(photo))[0], float)
     gaps = [
         np.abs(np.stack(rit.vary(photo, "ash", t, **settings)) - itself).mean() for t in (0, 0.99, 0.9999)
     ]
