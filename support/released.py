@@ -74,14 +74,14 @@ class Inert:
 
 def unpickle(path: Path, mmap: bool = True) -> Any:
     """Tensors and plain data only. Mapped, so a tensor that nobody uses is never read."""
+    listable = zipfile.is_zipfile(path)  # torch's older format is not
+    asked = torch.serialization.get_unsafe_globals_in_checkpoint(path) if listable else []
+    stand_ins = dict.fromkeys(asked, Inert) | {"argparse.Namespace": argparse.Namespace}
     try:
-        listable = zipfile.is_zipfile(path)  # torch's older format is not
-        asked = torch.serialization.get_unsafe_globals_in_checkpoint(path) if listable else []
-        stand_ins = dict.fromkeys(asked, Inert) | {"argparse.Namespace": argparse.Namespace}
         with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
-        names = ", ".join(re.findall(r"GLOBAL (\S+)", str(error))) or "unknown ones"
+        names = ", ".join(re.findall(r"GLOBAL (\S+)", str(error)) or asked) or "unknown ones"
         cause = f"it holds pickled objects that could run code ({names})"
         raise UserError(f"refusing {path}: {cause}") from error
 

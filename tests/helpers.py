@@ -99,9 +99,14 @@ def make_photos(folder, counts):
     return folder
 
 
-def write_cache(folder, features, labels, classes, encoder=TINY_ENCODER):
+def write_cache(folder, features, labels, classes, encoder=TINY_ENCODER, size=64):
     """A cache of made-up features, (n, views, 17, C), through the product's writer."""
-    plan = {"encoder": encoder, "size": 64, "flip": features.shape[1] == 2, "shape": list(features.shape[1:])}
+    plan = {
+        "encoder": encoder,
+        "size": size,
+        "flip": features.shape[1] == 2,
+        "shape": list(features.shape[1:]),
+    }
     writer = CacheWriter(folder, plan | {"source": "nowhere", "fingerprint": ""}, len(features))
     writer.begin()
     for shard, rows in enumerate(writer.shards):

@@ -1,5 +1,6 @@
 """Bad input, missing files and no network: a short message, and nothing written."""
 
+import argparse
 import functools
 import hashlib
 import http.server
@@ -7,8 +8,10 @@ import os
 import shutil
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import OFFICIAL, TINY, TINY_DECODER, TINY_STATS, contents, launch
@@ -38,6 +41,8 @@ BAD = [
     (train, "--cache {}/cache --init-from nowhere", "nowhere does not exist"),
     (train, "--cache {0}/cache --init-from {0}/run --no-cls", "comes from --init-from"),
     (train, "--cache {0}/cache --out {0}/photos", "holds other files"),
+    (train, "--cache {}/cache --tune light", "needs weights to start from"),
+    (train, "--cache {0}/cache --init-from {0}/run --tune light --optimizer muon", "no matrix to train"),
     (sample, "--ckpt nowhere", "nowhere does not exist"),
     (sample, "--ckpt {}/cache", "not a run"),
     (sample, "--ckpt {}/photos/cats/000.png", "cannot read"),
@@ -91,11 +96,20 @@ def test_a_newer_format_and_a_cut_file_are_refused(pipeline):
 
 class Payload:
     def __reduce__(self):
-        return Path.touch, (Path("executed"),)
+        return shutil.copy, (str(TINY), "executed")
 
 
-def test_pickled_objects_are_refused_and_never_run():
-    torch.save({"model_ema1": Payload()}, path := Path("bad.pth"))
+def test_objects_among_an_official_files_flags_are_read_past_and_never_run():
+    flags = {"out": Path("x"), "lr": np.float64(1), "mean": np.ones(2), "hook": Payload(), "pred_type": "v"}
+    torch.save(released.unpickle(TINY) | {"args": argparse.Namespace(**flags)}, "objects.pth")
+    ours, plain = (checkpoint.load(name, stats=TINY_STATS) for name in ("objects.pth", str(TINY)))
+    torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict())
+    assert ours.spec.prediction == "v" and not Path("executed").exists()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_pickled_objects_in_place_of_weights_are_refused_and_never_run(zipped):
+    torch.save({"model_ema1": Payload()}, path := Path("bad.pth"), _use_new_zipfile_serialization=zipped)
     readers = (
         lambda: released.read_rit(path, "ema"),
         lambda: released.read_stats(path),
@@ -103,7 +117,7 @@ def test_pickled_objects_are_refused_and_never_run():
         lambda: pretrained.inception(path, torch.device("cpu")),
     )
     for read in readers:
-        with pytest.raises(UserError, match="pickled objects"):
+        with pytest.raises(UserError, match="bad.pth"):
             read()
     assert not Path("executed").exists()
 
@@ -158,6 +172,17 @@ def test_rit_xl_by_name_fetches_and_checks_its_files(server, monkeypatch, capsys
     assert checkpoint.load("rit-xl").stats.mean.shape == (17, 24)  # from the first download
     with pytest.raises(UserError, match=r"missing.pt \(1 MB\).*pass it"):
         download.from_url(f"{server}/missing.pt", "1 MB", "pass it", "00")
+
+
+def test_jobs_that_want_one_file_download_it_once_with_a_bar(server, capsys):
+    checksum = hashlib.sha256(TINY.read_bytes()).hexdigest()
+    with ThreadPoolExecutor(4) as pool:
+        paths = set(
+            pool.map(lambda _: download.from_url(f"{server}/{TINY.name}", "", "", checksum), range(4))
+        )
+    said = capsys.readouterr().err
+    assert paths.pop().read_bytes() == TINY.read_bytes()
+    assert said.count("GET /") == 1 and "100%" in said
 
 
 def test_git_blob_checksums():
