@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
-from support import cli, decoders, devices, pretrained, released
+from support import cli, decoders, devices, pictures, pretrained, released
 from support.cache import Cache
 from support.cache_writer import CacheWriter
 from support.decoders import PATCH
@@ -31,7 +31,7 @@ ENCODERS = {  # any plain timm ViT with a class token
 @dataclass
 class Config:
     images: Path
-    """A folder with one subfolder for each class, a flat folder, or an .npz."""
+    """A folder, an .npz, parquet or WebDataset shards, or hf:NAME. docs/your-data.md has the layouts."""
     out: Path = Path("cache")
     size: int = 256
     """Side of the pictures, a multiple of 16."""
@@ -39,6 +39,8 @@ class Config:
     """dinov2-s or dinov2-b."""
     flip: bool = True
     """Also encode each mirrored image, which doubles the cache."""
+    raw_pixels: bool = False
+    """Ignore rotation, colour profiles and transparency, as the official loader does."""
     batch: int = 32
     weights: Path | None = None
     """The encoder's model.safetensors, instead of a download."""
@@ -95,7 +97,8 @@ def draw_reconstructions(
 def main(config: Config) -> dict[str, Any]:
     require_at_least(1, config, "batch")
     device = devices.setup()
-    images = Images(config.images)
+    images = Images(config.images, pictures.RAW if config.raw_pixels else pictures.SRGB)
+    images.announce()
     encoder = Encoder(config.encoder, config.size, config.weights).to(device)
     if config.decoder:
         released.read_decoder(config.decoder, encoder.name, config.size)  # complain now, not in an hour
@@ -104,10 +107,12 @@ def main(config: Config) -> dict[str, Any]:
         "size": config.size,
         "flip": config.flip,
         "shape": [1 + config.flip, 1 + (config.size // PATCH) ** 2, encoder.vit.embed_dim],  # views, 1+N, C
-        "source": config.images.resolve(),
+        "source": images.address,
+        "pixels": images.pixels,
         "fingerprint": images.fingerprint(),
     }
     writer = CacheWriter(config.out, plan, len(images))
+    writer.recognize(images)
     writer.retry(images)
     writer.require_space()
     readable = any(images.read([index], config.size)[0] for index in range(len(images)))

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from encode import ENCODERS, Encoder
 from support import cli, devices, pretrained
+from support.decoders import PATCH
 from support.errors import require, require_at_least
 from support.images import Images, spread
 from support.parallel import RANK, WORLD, gather, total
@@ -33,7 +34,7 @@ CHUNK = 1024
 @dataclass
 class Config:
     generated: Annotated[str, tyro.conf.Positional]
-    """A folder of images, an .npz of images, or saved moments."""
+    """Images in any form that encode.py takes, or saved moments."""
     reference: Annotated[str | None, tyro.conf.Positional] = None
     """The same, or imagenet256 (the official RiT's moments) or imagenet256-adm (ADM's batch)."""
     features: str = "inception"
@@ -42,6 +43,8 @@ class Config:
     """That network's weights, instead of a download."""
     size: int | None = None
     """Both sides get the training crop at this size. Default: the generated images' if square, else 256."""
+    raw_pixels: bool = False
+    """Ignore rotation, colour profiles and transparency, as the official loader does."""
     save: Path | None = None
     """Save the first argument's moments as this .npz."""
     batch: int = 32
@@ -120,7 +123,7 @@ def extractor(name: str, size: int, weights: Path | None, device: torch.device) 
     if name == "inception":
         return pretrained.inception(weights, device)
     if name in ENCODERS:
-        encoder = Encoder(name, size, weights).to(device)
+        encoder = Encoder(name, max(round(size / PATCH), 1) * PATCH, weights).to(device)  # which resizes
         return lambda pixels: {"pool": encoder(pixels)[:, 0]}
     return pretrained.pooled(name, weights, device)
 
@@ -184,9 +187,9 @@ def main(config: Config) -> dict[str, Any]:
     advice = f"Use {', '.join(own)} or a pretrained timm model"
     require(features, f"unknown features '{config.features}'. {advice}")
     network = network_name(features, config.weights)
-    sides = [Side(config.generated, network, generated=bool(config.reference))]
+    sides = [Side(config.generated, network, config.raw_pixels, generated=bool(config.reference))]
     if config.reference:
-        sides.append(Side(config.reference, network))
+        sides.append(Side(config.reference, network, config.raw_pixels))
     size = common_size(sides, config.size)
     least = SPLITS if features == "inception" else NEIGHBOUR + 1
     for side in sides:

@@ -8,9 +8,11 @@ import hashlib
 import math
 import shutil
 from collections.abc import Iterable
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -31,6 +33,7 @@ from support.files import (
 from support.images import Images
 from support.own_files import is_ours
 from support.parallel import RANK, barrier, on_first
+from support.pictures import RAW, UPRIGHT
 
 MIN_SHARD = 64
 MAX_SHARDS = 128  # each mapped shard holds a file open, and macOS allows 256
@@ -48,10 +51,10 @@ class CacheWriter:
             for key in ("encoder", "size", "flip"):
                 cause = f"{folder} was made with {key} {self.stored[key]}, not {plan[key]}"
                 require(self.stored[key] == plan[key], f"{cause}. Choose another --out")
-            if self.stored["fingerprint"] != plan["fingerprint"]:
-                advice = f"{folder} was made from other images, or they have changed. Choose another --out"
-                require(self.stored.get("refused"), advice)
-                self.stored = {}  # the user has mended the folder, as we asked: start again
+            raw = self.stored.get("pixels") == RAW
+            cause = f"{folder} was made {'with' if raw else 'without'} --raw-pixels"
+            require(raw == (plan.get("pixels") == RAW), f"{cause}. Choose another --out")
+            self.plan["pixels"] = self.stored.get("pixels", UPRIGHT)
         if "earlier" in self.stored:
             self.plan["earlier"] = self.stored["earlier"]
         self.complete = "id" in self.stored
@@ -66,6 +69,46 @@ class CacheWriter:
         if self.complete:
             return self.stored["skipped"]
         return [name for shard in shards for name in sorted(read_metadata(self.receipt(shard)))]
+
+    def recognize(self, images: Images) -> None:
+        """Refuse other images or labels than those encoded so far. A copy of them is the same set."""
+        images.pixels = self.plan.get("pixels", images.pixels)
+        if not self.stored or on_first(lambda: self.matches(images)):
+            return
+        cause = f"{self.folder} was made from other images or labels, or they have changed"
+        advice = "Choose another --out. To carry a run on with that cache, use train.py --init-from RUN"
+        require(self.stored.get("refused"), f"{cause}. {advice}")
+        self.stored = {}  # the user has mended the folder, as we asked: start again
+        self.todo = list(range(len(self.shards)))
+
+    def matches(self, images: Images) -> bool:
+        done = [shard for shard in range(len(self.shards)) if self.is_done(shard)]
+        covered = [index for shard in done for index in self.shards[shard]]
+        rows = np.setdiff1d(covered, images.indices_of(self.skipped(done))).astype(int)
+        if self.complete:
+            stored = read_tensors(self.folder / "index.safetensors")[0]
+            names = np.array(list(self.stored["classes"]))[stored["labels"].numpy()]
+            if len(self.stored["classes"]) == len(images.classes) == 1:  # which is named after its folder
+                names = np.repeat(images.classes, len(names))
+            same_labels = np.array_equal(names, np.array(images.classes)[images.labels[rows]])
+            hashes = stored["hashes"].tolist()
+        else:
+            pairs = [
+                pair for shard in done for pair in read_tensors(self.receipt(shard))[0]["index"].tolist()
+            ]
+            same_labels = [label for label, _ in pairs] == images.labels[rows].tolist()
+            hashes = [value for _, value in pairs]
+        if not same_labels or self.stored["fingerprint"] == self.plan["fingerprint"]:
+            return same_labels
+        if "earlier" in self.stored and len(hashes) + len(self.skipped(done)) != len(images):
+            return False  # its older runs find their rows by the files' places in the list
+        say(f"the files have been copied or touched since {self.folder} was made: comparing their pixels")
+        found = (
+            value
+            for _, pixels in images.batches(rows, self.plan["size"], 32)
+            for value in pixel_hashes(pixels)
+        )
+        return all(ours == theirs for ours, theirs in zip_longest(found, hashes))
 
     def retry(self, images: Images) -> None:
         """Plan to encode again if a file that was skipped can be read now."""
@@ -102,6 +145,9 @@ class CacheWriter:
     def receipt(self, shard: int) -> Path:
         return self.folder / "receipts" / f"{shard:03}.safetensors"
 
+    def features(self, shard: int) -> Path:
+        return self.folder / f"features-{shard:03}.bin"
+
     def require_space(self) -> None:
         needed = sum(len(self.shards[k]) for k in self.todo) * math.prod(self.plan["shape"]) * 2
         free = shutil.disk_usage(nearest_existing(self.folder)).free
@@ -115,8 +161,12 @@ class CacheWriter:
             for shard in self.todo:
                 self.receipt(shard).unlink(missing_ok=True)
             write_json(self.folder / "cache.json", self.plan)
-            for stale in [] if self.stored else self.folder.glob("features-*.bin"):
-                stale.unlink()
+            for shard in range(len(self.shards), MAX_SHARDS):  # of a larger set that was mended
+                self.features(shard).unlink(missing_ok=True)
+        elif (
+            RANK == 0 and self.stored["fingerprint"] != self.plan["fingerprint"]
+        ):  # so they are compared once
+            write_json(self.folder / "cache.json", self.stored | self.plan)
         barrier()
 
     def write(
@@ -125,7 +175,7 @@ class CacheWriter:
         """batches: (pixels, labels, features (B, views, 1+N, C)). `skipped` is read after them."""
         sums = torch.zeros(2, *self.plan["shape"][1:], dtype=torch.float64)
         index = list[tuple[int, int]]()
-        with atomic(self.folder / f"features-{shard:03}.bin") as scratch, open(scratch, "wb") as file:
+        with atomic(self.features(shard)) as scratch, open(scratch, "wb") as file:
             for pixels, labels, features in batches:
                 stored = features.half().cpu()
                 file.write(stored.numpy().tobytes())

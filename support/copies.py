@@ -47,7 +47,7 @@ def originals(cache: Cache, rows: np.ndarray) -> Tensor | None:
     wanted = cache.hashes[rows].tolist()
     found: dict[int, Tensor] = {}
     with suppress(UserError, OSError):
-        images = Images(Path(cache.info["source"]))
+        images = Images.of_cache(cache.info)
         shifts = np.arange(len(cache.info["skipped"]) + 1)  # each skipped file moves the later rows
         indices = np.unique(rows[:, None] + shifts)
         for _, pixels in images.batches(indices[indices < len(images)], cache.size, CHUNK):

@@ -206,3 +206,5 @@ class Outputs:
                 file.writelines(self.read(index).tobytes() for index in order)
             with archive.open("arr_1.npy", "w") as file:
                 np.save(file, np.array(self.labels)[order])
+            with archive.open("classes.npy", "w") as file:
+                np.save(file, np.array(self.classes))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from support.cache import Cache
 from support.cli import say
-from support.errors import require
+from support.errors import UserError, require
 from support.images import Images, spread
 
 POOL_BYTES = 2**27  # of pixels in memory at once
@@ -19,10 +19,11 @@ class Pairs:
 
     def __init__(self, cache: Cache, source: Path | None, batch: int) -> None:
         """`source` is where the cache's images are, if they have moved."""
-        source = source or Path(cache.info["source"])
-        require(source.exists(), f"{source} does not exist. Say where the cache's images are with --images")
         self.cache = cache
-        self.images = Images(source)
+        try:
+            self.images = Images.of_cache(cache.info, source)
+        except UserError as error:
+            raise UserError(f"{error}. Say where the cache's images are with --images") from error
         self.batch = batch
         capacity = max(POOL_BYTES // (3 * cache.size**2), 4)
         self.lots = math.ceil(len(self.images) / capacity)

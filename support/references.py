@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zipfile
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from support import download, released
+from support import download, pictures, released
 from support.classes import folder_names
 from support.cli import say
 from support.errors import reading, require
@@ -48,7 +49,7 @@ class Summary:
 class Side:
     """`stored` moments, `images`, or, for ADM's reference batch, both."""
 
-    def __init__(self, name: str, network: str, generated: bool = False) -> None:
+    def __init__(self, name: str, network: str, raw_pixels: bool, generated: bool = False) -> None:
         self.name = name
         path = Path(name)
         if name in NAMED:
@@ -58,7 +59,7 @@ class Side:
             path = download.from_url(url, size, "Get the file elsewhere and pass its path", checksum)
         self.stored: dict[str, np.ndarray] = {}
         has_images = True
-        if path.is_file():
+        if path.is_file() and zipfile.is_zipfile(path) and path.suffix.lower() != ".zip":
             with reading(path, "an .npz of images or moments"), np.load(path) as file:
                 stored = {key: file[key] for key in file.files if key not in ("images", "arr_0")}
                 has_images = len(stored) < len(file.files)
@@ -70,7 +71,10 @@ class Side:
             if mu in self.stored:
                 matched = sigma in self.stored and self.stored[sigma].shape == self.stored[mu].shape * 2
                 require(matched, f"{name} has {mu} but no {sigma} to match it")
-        self.images = Images(path, samples_first=generated) if has_images or not self.stored else None
+        self.images = None
+        if has_images or not self.stored:
+            pixels = pictures.RAW if raw_pixels else pictures.SRGB
+            self.images = Images(path, pixels, samples_first=generated, need_labels=False)
 
     def fixed_size(self) -> int | None:
         """That of the crops which the moments were made from."""

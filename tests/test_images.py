@@ -27,7 +27,7 @@ def loaded(image, name, **options):
 
 
 def names(found):
-    return ["/".join(parts) for parts, _ in found.files]
+    return ["/".join(parts) for parts in found.source.names]
 
 
 STORED = {  # how a camera stores an upright array under each EXIF orientation
@@ -65,6 +65,8 @@ def twins():
         "16-bit.tif": (Image.fromarray(deep.astype(">u2")), grey),
         "float.tif": (Image.fromarray(np.asarray(grey, np.float32) / 255), grey),
         "grey.png": (grey, grey),
+        "grey.pgm": (grey, grey),
+        "colour.ppm": (colour, colour),
         "palette.png": (palette, palette),
         "cmyk.tif": (colour.convert("CMYK"), colour),
         "alpha.png": (Image.fromarray(np.dstack([colour, alpha])), on_white),
@@ -116,15 +118,28 @@ def test_a_flat_folder_is_one_class_and_loose_images_are_announced(tmp_path, cap
 
 
 @pytest.mark.parametrize(
-    "splits", [("train", "val"), ("Train", "test", "extra"), ("train",), ("train2017", "val2017")]
+    "splits",
+    [
+        ("train", "val"),
+        ("Train", "test", "extra"),
+        ("train",),
+        ("train2017", "val2017"),
+        ("seg_train", "seg_test", "seg_pred"),
+        ("training_set", "test_set"),
+        ("trainSet", "testSet"),
+        ("trainset", "valset"),
+    ],
 )
 def test_splits_are_not_classes(tmp_path, splits):
     with pytest.raises(UserError, match="data splits"):
         Images(make_photos(tmp_path / "set", {f"{split}/cats": 1 for split in splits}))
 
 
-def test_a_class_may_be_called_train(tmp_path):
-    assert Images(make_photos(tmp_path / "set", {"bus": 1, "train": 1})).classes == ["bus", "train"]
+@pytest.mark.parametrize(
+    "classes", [["bus", "train"], ["bullet_train", "freight train", "test_tube"], ["devil", "valley"]]
+)
+def test_a_class_may_be_called_train(tmp_path, classes):
+    assert Images(make_photos(tmp_path / "set", dict.fromkeys(classes, 1))).classes == classes
 
 
 def test_damaged_and_absurd_images_are_named_and_skipped(tmp_path, capsys):
@@ -148,8 +163,9 @@ def test_damaged_and_absurd_images_are_named_and_skipped(tmp_path, capsys):
     assert "003.png: it has over 500,000,000 pixels" in capsys.readouterr().err
 
 
-def test_heic_is_read_with_the_extra_and_counted_without(tmp_path, monkeypatch, capsys):
-    pillow_heif.from_pillow(picture(0)).save(tmp_path / "IMG.HEIC", quality=95)
+@pytest.mark.parametrize("name", ["IMG.HEIC", "renamed.jpg"])
+def test_heic_is_read_with_the_extra_and_counted_without(tmp_path, monkeypatch, capsys, name):
+    pillow_heif.from_pillow(picture(0)).save(tmp_path / name, quality=95)
     phone = Images(tmp_path).read([0], 32)[1][0].numpy()
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
     monkeypatch.setattr(Image, "ID", [name for name in Image.ID if name != "HEIF"])
@@ -175,7 +191,9 @@ def test_npz_rows_and_labels(save, channels):
     [
         ({"images": np.zeros((2, 8, 8, 3))}, "uint8"),
         ({"images": np.zeros((2, 3, 8, 8), np.uint8)}, "height, width"),
-        ({"photos": np.zeros((2, 8, 8), np.uint8)}, "no array named"),
+        ({"images": np.zeros((2, 3, 1024), np.uint8)}, r"not uint8 \(2, 3, 1024\)"),
+        ({"images": np.zeros((2, 8, 8), np.uint8), "fine": [0, 1], "coarse": [0, 0]}, "has fine, coarse"),
+        ({"photos": np.zeros((2, 8, 8), np.uint8)}, "holds photos, but needs an array named images"),
         ({"images": np.zeros((2, 8, 8), np.uint8), "labels": [1]}, "2 images but 1 labels"),
         (
             {"images": np.zeros((2, 8, 8), np.uint8), "labels": [0, 5], "classes": ["a"]},

@@ -1,0 +1,130 @@
+"""Data sets that the `datasets` library loads: from the Hub, or from parquet or WebDataset files."""
+
+import glob
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from support import labels
+from support.cli import say
+from support.errors import UserError, require
+
+HUB = "hf:"
+BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
+UNPACK = "If it is an ordinary archive, unpack it first"
+BOOKKEEPING = ("__key__", "__url__")  # WebDataset's
+
+
+class Shards:
+    """The library copies the rows, still compressed, into its own cache, and maps them from there."""
+
+    def __init__(self, path: Path, options: dict[str, str], files: list[str]) -> None:
+        """`files` are the shards at `path`, if it is local."""
+        self.path = path
+        self.advice = f". {UNPACK}" if any(file.lower().endswith(".tar") for file in files) else ""
+        require(find_spec("datasets"), f"reading {path} needs `pip install datasets`{self.advice}")
+        import datasets
+
+        datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # local files need no network
+        with self.explained():
+            source = self.choose_split(options, files)
+            outline = datasets.load_dataset(**source, streaming=True).features  # before a long copy
+            if outline and "__key__" in outline:
+                column = self.choose_pictures(outline, options.get("image"))
+                labelled = "label" in options or set(outline) - {column, *BOOKKEEPING}
+                cause = f"{path} holds no labels such as WebDataset's .cls"
+                require(labelled, f"{cause}{self.advice}. {labels.NO_LABELS}")
+                source["features"] = datasets.Features(settled(outline))
+            rows = datasets.load_dataset(**source, verification_mode="no_checks")  # which count every split
+        self.column = self.choose_pictures(rows.features, options.get("image"))
+        self.identity = rows._fingerprint
+        self.pictures = rows.data.column(self.column)
+        self.others = rows.remove_columns(self.column).flatten()
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (UserError, MemoryError):
+            raise
+        except Exception as error:  # the library raises its own errors, Arrow's and the Hub's
+            cause = " ".join(str(error.__cause__ or error).split())[:300]
+            advice = ". Add ,config=NAME to the path" if "Config name" in cause else self.advice
+            raise UserError(f"cannot load {self.path} as a data set ({cause}){advice}") from error
+
+    def choose_split(self, options: dict[str, str], files: list[str]) -> dict[str, Any]:
+        """The arguments that load one split, and fetch or copy no other."""
+        import datasets
+
+        source = {"path": str(self.path).removeprefix(HUB), "name": options.get("config")}
+        place = {}
+        if (self.path / "README.md").exists():  # a copy of a repository, whose card may name its parts
+            source["path"] = str(self.path.absolute())
+        elif files:
+            source["path"] = BUILDERS[Path(files[0]).suffix.lower()]
+            place["data_dir" if self.path.is_dir() else "data_files"] = glob.escape(str(self.path.absolute()))
+        splits = datasets.load_dataset_builder(**source, **place).config.data_files
+        split = options.get("split", str(next(iter(splits))) if len(splits) == 1 else None)
+        advice = "Add ,split=NAME to the path"
+        require(split in splits, f"{self.path} has the splits {', '.join(map(str, splits))}. {advice}")
+        chosen = [
+            glob.escape(file) for file in splits[split] if not files or Path(file).suffix.lower() in BUILDERS
+        ]
+        if len(chosen) < len(files):
+            say(f"reading the split {split}: {len(chosen)} of the {len(files)} shards in {self.path}")
+        return source | {"data_files": {split: chosen}, "split": split}
+
+    def choose_pictures(self, features: Any, asked: str | None) -> str:
+        import datasets
+
+        def is_file(kind: Any) -> bool:
+            return getattr(kind, "dtype", "").endswith("binary") or (
+                isinstance(kind, dict) and "bytes" in kind
+            )
+
+        typed = [name for name, kind in features.items() if isinstance(kind, datasets.Image)]
+        found = typed or [name for name, kind in features.items() if is_file(kind)]
+        require(found, f"{self.path} has no column of images among {', '.join(list(features)[:12])}")
+        chosen = asked or (found[0] if len(found) == 1 else "image")
+        advice = "Add ,image=NAME to the path"
+        require(chosen in found, f"{self.path} has images in {', '.join(found)}. {advice}")
+        return chosen
+
+    def __len__(self) -> int:
+        return len(self.pictures)
+
+    def values(self, column: str) -> list[Any]:
+        return self.others.data.column(column).to_pylist()
+
+    def classify(self, asked: str | None) -> labels.Classes:
+        where = str(self.path)
+        features = {name: kind for name, kind in self.others.features.items() if name not in BOOKKEEPING}
+        if not features and not asked:
+            return labels.one_class(Path(where.removeprefix(HUB)).absolute().stem, len(self))
+        typed = [name for name, kind in features.items() if hasattr(kind, "names")]  # ClassLabel
+        asked = asked or (typed[0] if len(typed) == 1 else None)
+        column = labels.choose_column(where, list(features), asked, self.values)
+        if column in typed:
+            return labels.from_indices(where, np.array(self.values(column)), features[column].names)
+        return labels.from_values(where, self.values(column))
+
+    def fingerprint(self) -> bytes:
+        return f"{self.identity} {self.column}".encode()
+
+    def read(self, index: int) -> bytes | str:
+        cell = self.pictures[index].as_py()
+        return (cell["bytes"] or cell["path"] if isinstance(cell, dict) else cell) or b""
+
+
+def settled(features: dict[str, Any]) -> dict[str, Any]:
+    """A tar's types are guessed from its first rows. A field that is empty there would fail in a later one."""
+    nested = {name: settled(kind) if isinstance(kind, dict) else kind for name, kind in features.items()}
+    return {
+        name: kind
+        for name, kind in nested.items()
+        if kind and "null" not in str(getattr(kind, "pa_type", ""))
+    }

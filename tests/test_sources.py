@@ -1,0 +1,354 @@
+"""One set of photos in every form that people have it, and the layouts that hide their labels."""
+
+import io
+import json
+import os
+import shutil
+import tarfile
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pyarrow
+import pyarrow.parquet
+import pytest
+import torch
+from helpers import OFFICIAL, call, contents, interrupt, launch, make_photos, picture, write_cache
+from timm.data import ImageNetInfo
+
+import decode
+import encode
+import fid
+import sample
+import train
+from support.cache import Cache
+from support.errors import UserError
+from support.images import Images
+
+NAMES = ["NA", "café", "old, grey owl"]
+LABELS = [0, 0, 1, 1, 1, 2, 2, 2]
+
+
+@pytest.fixture(autouse=True)
+def own_library_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / ".datasets")
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / ".datasets"))
+
+
+def jpeg(index):
+    picture(index).save(file := io.BytesIO(), "jpeg")
+    return file.getvalue()
+
+
+def put(path, data):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(data if isinstance(data, bytes) else data.encode())
+
+
+def parquet(path, rows=range(8), labels=LABELS, names=NAMES, **columns):
+    table = {"image": [{"bytes": jpeg(i), "path": None} for i in rows], "label": [labels[i] for i in rows]}
+    data = datasets.Dataset.from_dict(table | columns).cast_column("image", datasets.Image())
+    put(path, b"")
+    with open(path, "wb") as file:
+        data.cast_column("label", datasets.ClassLabel(names=names)).to_parquet(file)
+
+
+def tar(path, members):
+    put(path, b"")
+    with tarfile.open(path, "w") as archive:
+        for name, data in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(data)
+            archive.addfile(member, io.BytesIO(data))
+
+
+def webdataset(path, rows, labels=LABELS):
+    pairs = [{f"{i:03}.jpg": jpeg(i), f"{i:03}.cls": b"%d" % labels[i]} for i in rows]
+    tar(path, {name: data for pair in pairs for name, data in pair.items()})
+
+
+def flat(table, text, folder="set"):
+    for index in range(8):
+        put(f"{folder}/img{index}.jpg", jpeg(index))
+    put(table, text)
+    return folder
+
+
+def rows(template, header="", end="\n"):
+    lines = [template.format(i=index, name=NAMES[y], y=y) for index, y in enumerate(LABELS)]
+    return end.join(filter(None, [header, *lines[::-1]])) + end
+
+
+def as_folder():
+    for index, y in enumerate(LABELS):
+        put(f"set/{NAMES[y]}/{index}.jpg", jpeg(index))
+    return "set"
+
+
+def as_parquet():
+    parquet("set [1]/data/train-00000-of-00002.parquet", range(5))
+    parquet("set [1]/data/train-00001-of-00002.parquet", range(5, 8))
+    parquet("set [1]/data/test-00000-of-00001.parquet", range(2))
+    return "set [1],split=train"
+
+
+def as_repository():
+    parquet("set/small/train-00000-of-00001.parquet", range(3))
+    parquet("set/full/train-00000-of-00001.parquet")
+    picture(0).save("set/banner.png")
+    parts = [f"- config_name: {name}\n  data_files: {name}/train-*\n" for name in ("small", "full")]
+    put("set/README.md", f"---\nconfigs:\n{''.join(parts)}---\n")
+    return "set,config=full"
+
+
+def as_plain_parquet():
+    table = pyarrow.table({"photo": list(map(jpeg, range(8))), "kind": [NAMES[y] for y in LABELS]})
+    pyarrow.parquet.write_table(table, "set[1].parquet")
+    return "set[1].parquet"
+
+
+def as_tars():
+    webdataset("set/000.tar", range(3))
+    webdataset("set/001.tar", range(3, 8))
+    put("set/_info.json", "{}")
+    return "set"
+
+
+def as_tar_with_json():
+    members = {}
+    for index, y in enumerate(LABELS):
+        record = {"label": NAMES[y], "note": None if index < 6 else "late"}
+        members |= {f"{index}.jpg": jpeg(index), f"{index}.json": json.dumps(record).encode()}
+    tar("set.tar", members)
+    return "set.tar"
+
+
+def as_edm():
+    pairs = [[f"{index // 3:05}/img{index}.jpg", y] for index, y in enumerate(LABELS)]
+    for index, (name, _) in enumerate(pairs):
+        put(f"set/{name}", jpeg(index))
+    put("set/dataset.json", json.dumps({"labels": pairs}))
+    return "set"
+
+
+CLEAN = rows('img{i}.jpg,"{name}"', "file_name,label")
+EXCEL = rows(".\\img{i}.jpg;{name} ;", "File_Name;Label;", "\r\n") + ";;\r\n"
+FORMS = {
+    "folder": as_folder,
+    "parquet": as_parquet,
+    "repository": as_repository,
+    "plain parquet": as_plain_parquet,
+    "tar with json": as_tar_with_json,
+    "csv": lambda: flat("set/metadata.csv", CLEAN),
+    "Excel, UTF-8": lambda: flat("set/metadata.csv", EXCEL.encode("utf-8-sig")),
+    "Excel, Windows": lambda: flat("set/metadata.csv", ("sep=;\r\n" + EXCEL).encode("cp1252")),
+    "Excel, UTF-16": lambda: flat("set/metadata.csv", EXCEL.replace(";", "\t").encode("utf-16")),
+    "jsonl": lambda: flat("set/metadata.jsonl", rows('{{"file_name": "img{i}.jpg", "label": "{name}"}}')),
+    "Kaggle": lambda: flat("set/train.csv", rows('img{i},"{name}"', "id,breed"), "set/train"),
+    "chosen": lambda: flat("set/a.csv", rows('{i},img{i}.jpg,"{name}"', "width,file,kind")) + ",label=kind",
+    "tars, numbered": as_tars,
+    "EDM2, numbered": as_edm,
+    "list, numbered": lambda: flat("set/train.txt", rows("img{i}.jpg {y}")),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_every_form_has_the_same_pixels_and_classes(form):
+    images = Images(Path(FORMS[form]()))
+    assert images.classes == (["0", "1", "2"] if "numbered" in form else NAMES)
+    assert images.labels.tolist() == LABELS
+    expected = Images(Path(flat("notes", "", "plain") + ",label=none")).read(range(8), 32)[1]
+    assert np.array_equal(images.read(range(8), 32)[1], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("form", ["parquet", "tars, numbered", "Excel, UTF-8", "EDM2, numbered"])
+def test_the_scripts_take_every_form(form, capsys):
+    os.rename(as_folder(), "folder")
+    address = FORMS[form]()
+    call(encode, "--images", "folder", "--size", 16, "--out", "expected")
+    assert "8 images in 3 class(es): NA (2), café (3), old, grey owl (3)" in capsys.readouterr().err
+    call(encode, "--images", address, "--size", 16)
+    ours, expected = contents(Path("cache")), contents(Path("expected"))
+    assert all(ours[name] == expected[name] for name in ("features-000.bin", "index.safetensors"))
+    assert call(decode, "--steps", 1, "--width", 32)["held_out"] == 1
+    scores = call(fid, address, "folder", "--features", "dinov2-s", "--size", 16)
+    assert scores["frechet"] == pytest.approx(0, abs=1e-2) and scores["recall"] == 1
+
+
+@pytest.mark.slow
+def test_a_killed_job_resumes_on_a_copy_of_its_shards_in_two_processes():
+    labels = [index % 3 for index in range(150)]
+    parquet("set/train-0.parquet", range(150), labels)
+    call(encode, "--images", "set", "--size", 16, "--out", "whole")
+    assert interrupt("encode.py", "--images", "set", "--size", 16, at=("os.rename", ".bin", 2)) == -9
+    first = Path("cache/features-000.bin").stat().st_mtime_ns
+    shutil.copytree("set", "copy", copy_function=shutil.copy)
+    assert launch("encode.py", "--images", "copy", "--size", 16, processes=2)["images"] == 150
+    assert Path("cache/features-000.bin").stat().st_mtime_ns == first
+    assert Cache(Path("cache")).info["id"] == Cache(Path("whole")).info["id"]
+
+
+def test_a_hub_name_asks_the_library_for_that_split_alone(monkeypatch):
+    as_parquet()
+    os.renames("set [1]", "owner/name")  # the library takes a local folder of that name for the Hub's
+    images = Images(Path("hf:owner/name,split=test"))
+    assert (len(images), images.classes, images.address) == (2, ["NA"], "hf:owner/name,split=test")
+    assert not list(Path(".datasets").rglob("*train*.arrow"))
+
+
+def test_the_hubs_imagenet_keeps_the_released_models_labels():
+    imagenet = ImageNetInfo()
+    names = imagenet.label_descriptions(detailed=False)
+    names[517] = "crane2"
+    parquet("set.parquet", labels=[999, 517, 134, 1, 1, 1, 1, 0], names=names)
+    assert Images(Path("set.parquet")).classes == [
+        "n01440764",
+        "n01443537",
+        "n02012849",
+        "n03126707",
+        "n15075141",
+    ]
+    webdataset("set.tar", range(3), labels=[10, 2, 100])
+    assert Images(Path("set.tar")).labels.tolist() == [1, 0, 2]
+
+
+def several_splits():
+    return as_parquet().removesuffix(",split=train")
+
+
+def unlabelled_split():
+    parquet("set.parquet", labels=[-1] * 8)
+    return "set.parquet"
+
+
+def plain_tar(name="set.tar"):
+    tar(name, {f"{kind}/{index}.jpg": jpeg(index) for kind in ("cats", "dogs") for index in range(3)})
+    return Path(name).parts[0]
+
+
+def wrapped():
+    make_photos(Path("set/pets"), {"cats": 1, "dogs": 1})
+    return "set"
+
+
+REFUSED = {
+    "has the splits train, test. Add ,split=NAME": several_splits,
+    "Config name is missing": lambda: as_repository().removesuffix(",config=full"),
+    "every label must index": unlabelled_split,
+    "set.tar holds no labels.*unpack it first": plain_tar,
+    "set holds no labels.*unpack it first": lambda: plain_tar("set/n01440764.tar"),
+    "set.zip is an archive: unpack it first": lambda: shutil.make_archive("set", "zip", as_folder()),
+    "pets.tar.gz: unpack it first": lambda: put("set/pets.tar.gz", "") or "set",
+    "cannot load set.parquet": lambda: put("set.parquet", "nonsense") or "set.parquet",
+    "If those are the classes, pass set/pets": wrapped,
+    "has text.*label=none": lambda: flat("set/metadata.csv", rows("img{i}.jpg,photo {i}", "file_name,text")),
+    "no label for 1 image.*img7": lambda: flat("set/metadata.csv", CLEAN.replace("img7", "gone")),
+    "img0.jpg two labels": lambda: flat("set/metadata.csv", CLEAN + "img0.jpg,other"),
+    "cannot match .*labels.xlsx": lambda: flat("set/labels.xlsx", "PK"),
+    "cannot match .*labels.csv": lambda: flat("labels.csv", rows("{i},{y}", "number,label")),
+    "no column sort. It has label": lambda: flat("set/metadata.csv", CLEAN) + ",label=sort",
+    "has no split to choose": lambda: as_folder() + ",split=train",
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_what_is_ambiguous_is_refused_with_what_to_pass(message):
+    with pytest.raises(UserError, match=message):
+        Images(Path(REFUSED[message]()))
+
+
+def test_the_advice_works():
+    assert Images(Path(wrapped(), "pets")).classes == ["cats", "dogs"]
+    assert Images(Path("set,label=folders")).classes == ["pets"]
+    assert Images(Path(plain_tar("other.tar") + ",label=none")).classes == ["other"]
+    assert Images(make_photos(Path("odd,label=none"), {"a": 1, "b": 1})).classes == ["a", "b"]
+
+
+def test_shards_need_the_extra(monkeypatch):
+    monkeypatch.setattr("support.shards.find_spec", lambda name: None)
+    with pytest.raises(UserError, match="pip install datasets"):
+        Images(Path(as_plain_parquet()))
+
+
+def test_captions_and_unrelated_tables_change_no_classes():
+    as_folder()
+    put("set/metadata.csv", rows('"{name}/{i}.jpg",photo {i}', "file_name,text"))
+    assert Images(Path("set")).classes == NAMES
+    for index in range(8):
+        put(f"other/flat/{index}.jpg", jpeg(index))
+        put(f"other/flat/{index}.txt", "a caption, with a comma")
+    put("other/log.csv", rows("{i},{y}", "step,epoch"))
+    assert Images(Path("other/flat")).classes == ["flat"]
+
+
+def test_folder_names_that_are_not_utf8_stay_apart():
+    make_photos(Path("set"), {os.fsdecode(name.encode("gbk")): 1 for name in "猫狗"})
+    assert Images(Path("set")).labels.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("key", ["label", "y", "breed"])
+def test_an_npz_keeps_labels_under_other_names(key):
+    np.savez(
+        "set.npz", images=np.zeros((8, 8, 8), np.uint8), classes=[b"cat", b"dog", b"owl"], **{key: LABELS}
+    )
+    images = Images(Path("set.npz"))
+    assert (images.classes, images.labels.tolist()) == (["cat", "dog", "owl"], LABELS)
+
+
+def test_samples_keep_their_class_names_even_if_those_are_numbers_or_splits():
+    classes = sorted(map(str, range(12))) + ["test", "train"]
+    write_cache(Path("cache"), torch.ones(14, 1, 17, 24), torch.arange(14), classes)
+    call(train, "--model", "nano", "--batch", 2, "--steps", 1)
+    call(
+        sample,
+        *OFFICIAL[4:],
+        "--steps",
+        1,
+        "--classes",
+        2,
+        "test",
+        "train",
+        "--num",
+        3,
+        "--npz",
+        "--out",
+        "a",
+    )
+    for form in ("a", "a/images", "a/samples.npz"):
+        assert Images(Path(form)).classes == ["2", "test", "train"]
+
+
+@pytest.mark.slow
+def test_a_copy_is_the_same_set_and_new_photos_take_two_commands(capsys):
+    flags = "--images", flat("set/metadata.csv", CLEAN), "--size", 16
+    call(encode, *flags)
+    call(train, "--model", "nano", "--batch", 2, "--steps", 1)
+    written = Path("cache/features-000.bin").stat().st_mtime_ns
+    shutil.copytree("set", "copy", copy_function=shutil.copy)
+    for _ in range(2):
+        call(encode, "--images", "copy", "--size", 16)
+    assert capsys.readouterr().err.count("comparing their pixels") == 1
+    assert Path("cache/features-000.bin").stat().st_mtime_ns == written
+    put("copy/metadata.csv", CLEAN.replace("NA", "newt"))
+    put("set/img8.jpg", jpeg(8))
+    put("set/metadata.csv", CLEAN + "img8.jpg,newt")
+    for changed in ("copy", "set"):
+        with pytest.raises(UserError, match="have changed.*--init-from"):
+            call(encode, "--images", changed, "--size", 16)
+    call(encode, *flags, "--out", "more")
+    assert call(train, "--cache", "more", "--init-from", "out/run", "--out", "b", "--batch", 2, "--steps", 1)[
+        "step"
+    ]
+
+
+@pytest.mark.slow
+def test_any_size_is_scored_and_other_files_are_explained():
+    np.savez("small.npz", np.array([picture(index, 28, 28) for index in range(6)]))
+    scores = call(fid, "small.npz", "small.npz", "--features", "dinov2-s")
+    assert scores["size"] == 28 and scores["frechet"] == pytest.approx(0, abs=1e-2)
+    np.save("array.npy", np.zeros(3))
+    put("photo.jpg", jpeg(0))
+    for name in ("array.npy", "photo.jpg"):
+        with pytest.raises(UserError, match=f"{name} is not a folder of images"):
+            call(fid, name, "small.npz")
