@@ -121,10 +121,10 @@ class Shards:
 
 
 def settled(features: dict[str, Any]) -> dict[str, Any]:
-    """A tar's types are guessed from its first rows. A field that is empty there would fail in a later one."""
-    nested = {name: settled(kind) if isinstance(kind, dict) else kind for name, kind in features.items()}
-    return {
-        name: kind
-        for name, kind in nested.items()
-        if kind and "null" not in str(getattr(kind, "pa_type", ""))
-    }
+    """A tar's types come from its first rows. A field that is empty there would fail in a later one."""
+    kept = {}
+    for name, kind in features.items():
+        kind = settled(kind) if isinstance(kind, dict) else kind
+        if kind and "'null'" not in repr(kind):
+            kept[name] = kind
+    return kept
