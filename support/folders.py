@@ -4,7 +4,6 @@ import os
 import re
 import unicodedata
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,7 +17,8 @@ from support.tables import Names
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
 SUFFIXES |= {".ppm", ".pgm", ".heic", ".heif"}
 CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}  # and every name that starts with a dot
-SPLIT = r"train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval"
+SPLIT = r"train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval|pred"
+FILLER = "dataset|set|data|images|imgs?"
 BY_FOLDER = "folders"  # as a label column
 
 
@@ -58,14 +58,17 @@ def find_images(root: Path) -> tuple[list[tuple[Names, str]], list[str], list[Pa
     return sorted(found), sorted(others), outputs
 
 
+def split_of(name: str) -> tuple[str, str]:
+    """The name's word for a split, in three letters, and what else it says: (tra, seg) for seg_train."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
+    words = re.findall(r"[^\W\d_]+", re.sub(rf"({FILLER})(?![a-z])", "", spaced))
+    splits = [word for word in words if re.fullmatch(SPLIT, word)]
+    return "".join(splits)[:3], " ".join(word for word in words if word not in splits)
+
+
 def splits_among(tops: set[str]) -> list[str]:
     """Names that differ only in a word for a split, as seg_train and seg_test do. A class may be `train`."""
-    rests = {}
-    for top in sorted(tops):
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", top).lower()
-        rest, found = re.subn(rf"(?<![a-z])({SPLIT})(?=(set|data|images)?(?![a-z]))", "", spaced)
-        if found:
-            rests[top] = re.sub(r"[\W\d_]", "", rest)
+    rests = {top: split_of(top)[1] for top in sorted(tops) if split_of(top)[0]}
     counts = Counter(rests.values())
     return [top for top, rest in rests.items() if counts[rest] > 1 or (len(tops) == 1 and not rest)]
 
@@ -108,37 +111,58 @@ class Folder:
     def classify(self, asked: str | None) -> labels.Classes:
         if asked == BY_FOLDER or self.is_samples:
             return self.by_folder()
+        edm = self.path / "dataset.json"
+        if edm.is_file() and re.search(rb'"labels":\s*null', edm.read_bytes()):  # its folders only store
+            return labels.one_class(self.own_name, len(self))
+        candidates = self.possible_tables()
         try:
-            if classes := self.by_table(asked):
+            if classes := self.by_table(candidates, asked):
                 return classes
         except labels.Ambiguous:
-            if len(self.tops) < 2 or asked:
+            if len(self.tops) < 2 or asked:  # beside class folders, a table may hold captions or credits
                 raise
-            say(f"taking the classes from the folders of {self.path}: its table shows none")  # captions, say
         require(not asked, f"{self.path} has no table of labels in which to look for {asked}")
         self.refuse_wrapper()
+        unused = [Path(file) for file in self.others if Path(file).name in tables.STANDARD]
+        unused += [path for path in candidates if self.path in path.parents or "label" in path.name.lower()]
+        if unused:
+            names = ", ".join(map(str, list(dict.fromkeys(unused))[:3]))
+            say(f"no labels were taken from {names}. They belong in {self.path}/metadata.csv, as `label`")
         return self.by_folder()
 
     def trunk(self) -> Names:
         """The folders that hold all of the images which do not lie at the top."""
         return tuple(os.path.commonprefix([names[:-1] for names in self.names if len(names) > 1]))
 
-    def by_table(self, asked: str | None) -> labels.Classes | None:
-        """A flat folder's table may lie beside it. Class folders need a table with a standard name."""
+    def possible_tables(self) -> dict[Path, list[Names]]:
+        """Each with the images' paths from its own folder. A flat folder's table may lie beside it."""
         trunk = self.trunk()
-        places = [self.path.joinpath(*trunk[:depth]) for depth in range(len(trunk) + 1)]
+        places = {}
+        for depth in range(len(trunk) + 1):
+            places[self.path.joinpath(*trunk[:depth])] = [names[depth:] or names for names in self.names]
         if not self.tops:
-            places.append(self.path.resolve().parent)
-        candidates = []
-        for place in places:
-            with suppress(OSError):
-                candidates += sorted(
-                    path for path in place.glob("[!.~]*.*") if path.suffix.lower() in tables.KINDS
-                )
-        if len(self.tops) > 1 and not asked:
-            candidates = [path for path in candidates if path.name in tables.STANDARD]
-        table = tables.find(filter(Path.is_file, candidates), self.names)
-        return table.classify(self.names, asked) if table else None
+            real = self.path.resolve()
+            for height in (1, 2) if real.name == real.parent.name else (1,):  # archives make train/train
+                places[real.parents[height - 1]] = [real.parts[-height:] + names for names in self.names]
+        stems = {names[-1].rpartition(".")[0] for names in self.names}  # a caption for each image is no table
+        own_split = split_of(trunk[0] if trunk else self.own_name)[0]
+        found = {}
+        for place, files in places.items():
+            for path in sorted(place.glob("[!.~]*.*")):
+                other_split = own_split and split_of(path.stem)[0] not in ("", own_split)
+                elsewhere = other_split and len(files[0]) > 1  # such as train.csv beside the folder test
+                unrelated = elsewhere or path.stem in stems or "submission" in path.stem.lower()
+                if path.suffix.lower() in tables.KINDS and not unrelated and path.is_file():
+                    found[path] = files
+        return found
+
+    def by_table(self, candidates: dict[Path, list[Names]], asked: str | None) -> labels.Classes | None:
+        """Only a standard table, with a usual column, overrides class folders unasked."""
+        guess = len(self.tops) < 2
+        if not guess and not asked:
+            candidates = {path: files for path, files in candidates.items() if path.name in tables.STANDARD}
+        table = tables.find(candidates, len(self))
+        return table.classify(self.names, asked, guess) if table else None
 
     def refuse_wrapper(self) -> None:
         """As an unpacked archive has. It could also be one class that is sorted by date."""

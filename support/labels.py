@@ -29,12 +29,15 @@ def one_class(name: str, count: int) -> Classes:
     return Classes([name], np.zeros(count, int), named=False)
 
 
-def choose_column(where: str, columns: list[str], asked: str | None, values: Callable[[str], Any]) -> str:
-    """The one that was asked for, else one with a usual name, else the only one if its values repeat."""
+def choose_column(
+    where: str, columns: list[str], asked: str | None, values: Callable[[str], Any] | None
+) -> str:
+    """The one asked for, else one with a usual name, else the only one if its `values` repeat."""
     listed = ", ".join(columns[:12]) or "no other"
     require(not asked or asked in columns, f"{where} has no column {asked}. It has {listed}")
-    chosen = asked or next((name for usual in USUAL for name in columns if plain(name) == usual), None)
-    if not chosen and len(columns) == 1:
+    usual = [name for name in USUAL if name != "y" or "x" not in map(plain, columns)]  # or it is a position
+    chosen = asked or next((column for name in usual for column in columns if plain(column) == name), None)
+    if not chosen and values and len(columns) == 1:
         only = np.asarray(values(columns[0]), str)
         chosen = columns[0] if 2 * len(np.unique(only)) <= len(only) else None
     if not chosen:

@@ -25,13 +25,16 @@ class Shards:
     def __init__(self, path: Path, options: dict[str, str], files: list[str]) -> None:
         """`files` are the shards at `path`, if it is local."""
         self.path = path
-        self.advice = f". {UNPACK}" if any(file.lower().endswith(".tar") for file in files) else ""
+        tars = [
+            file for file in files if file.lower().endswith(".tar")
+        ]  # parquet beside them only describes them
+        self.advice = f". {UNPACK}" if tars else ""
         require(find_spec("datasets"), f"reading {path} needs `pip install datasets`{self.advice}")
         import datasets
 
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # local files need no network
         with self.explained():
-            source = self.choose_split(options, files)
+            source = self.choose_split(options, tars or files)
             outline = datasets.load_dataset(**source, streaming=True).features  # before a long copy
             if outline and "__key__" in outline:
                 column = self.choose_pictures(outline, options.get("image"))
@@ -71,12 +74,12 @@ class Shards:
         split = options.get("split", str(next(iter(splits))) if len(splits) == 1 else None)
         advice = "Add ,split=NAME to the path"
         require(split in splits, f"{self.path} has the splits {', '.join(map(str, splits))}. {advice}")
-        chosen = [
-            glob.escape(file) for file in splits[split] if not files or Path(file).suffix.lower() in BUILDERS
-        ]
+        chosen = [file for file in splits[split] if not files or Path(file).suffix == Path(files[0]).suffix]
         if len(chosen) < len(files):
             say(f"reading the split {split}: {len(chosen)} of the {len(files)} shards in {self.path}")
-        return source | {"data_files": {split: chosen}, "split": split}
+        if files and files[0].endswith(".parquet"):
+            require_same_classes(chosen)
+        return source | {"data_files": {split: list(map(glob.escape, chosen))}, "split": split}
 
     def choose_pictures(self, features: Any, asked: str | None) -> str:
         import datasets
@@ -118,6 +121,25 @@ class Shards:
     def read(self, index: int) -> bytes | str:
         cell = self.pictures[index].as_py()
         return (cell["bytes"] or cell["path"] if isinstance(cell, dict) else cell) or b""
+
+
+def require_same_classes(files: list[str]) -> None:
+    """The library would give every shard's labels the first one's names."""
+    from datasets import Features
+    from pyarrow.parquet import read_schema
+
+    def names(file: str) -> list[Any]:
+        return [
+            kind.names
+            for kind in Features.from_arrow_schema(read_schema(file)).values()
+            if hasattr(kind, "names")
+        ]
+
+    first = names(files[0])
+    for file in files:
+        require(
+            names(file) == first, f"{file} numbers its classes unlike {files[0]}. Save them with one list"
+        )
 
 
 def settled(features: dict[str, Any]) -> dict[str, Any]:

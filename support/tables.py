@@ -5,8 +5,6 @@ import io
 import json
 import re
 import unicodedata
-from collections import Counter
-from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +18,7 @@ STANDARD = ("metadata.csv", "metadata.jsonl", "dataset.json")
 READABLE = (".csv", ".tsv", ".txt", ".jsonl")
 KINDS = (*READABLE, ".json", ".xlsx", ".xls", ".ods", ".mat", ".npy", ".parquet")
 LARGEST = 10**7  # bytes, and 1,000 more for each image. A larger file of another name is not about them
-KEY_WORDS = "id|file|im|name|photo"
+IGNORE = "To ignore it, add ,label=folders to the path"
 Names = tuple[str, ...]  # an image's path from the folder down
 
 
@@ -47,7 +45,9 @@ def read_rows(path: Path) -> list[list[Any]]:
         return [header, *([record.get(key) for key in header] for record in records)]
     content = re.sub(r"\Asep=.\s+", "", content)  # Excel's hint
     first = content.lstrip().partition("\n")[0]
-    delimiter = max(",;\t", key=first.count) if re.search("[,;\t]", first) else " "
+    if not re.search("[,;\t]", first):  # a name, a space, and a label that may have more
+        return [line.strip().split(maxsplit=1) for line in content.split("\n") if line.strip()]
+    delimiter = max(",;\t", key=first.count)
     rows = csv.reader(io.StringIO(content, newline=""), delimiter=delimiter, skipinitialspace=True)
     return [[cell.strip() for cell in row] for row in rows if "".join(row).strip()]
 
@@ -56,92 +56,105 @@ class Lookup:
     """Finds the image that a cell names: by its path, its name or its stem, if that fits only one."""
 
     def __init__(self, files: list[Names]) -> None:
-        self.places: dict[str, int | None] = {}
+        """Paths are from the table's own folder."""
+        self.whole = {"/".join(names): index for index, names in enumerate(files)}
+        self.partial: dict[str, int | None] = {}
         for index, names in enumerate(files):
-            endings = {"/".join(names[start:]) for start in range(len(names))}
-            for key in {*endings, names[-1].rpartition(".")[0]}:
-                self.places[key] = None if key in self.places else index
-        self.places |= {"/".join(names): index for index, names in enumerate(files)}
+            stem = names[-1].rpartition(".")[0]
+            keys = {"/".join(names[start:]) for start in range(len(names))}
+            for key in {*keys, stem, stem.lstrip("0") or "0"}:  # a spreadsheet drops leading zeros
+                self.partial[key] = None if key in self.partial else index
 
     def __call__(self, cell: object) -> int | None:
-        key = str(cell).replace("\\", "/")
-        while key not in self.places and "/" in key:
+        key = str(cell).replace("\\", "/").removeprefix("./")
+        found = self.whole.get(key, self.partial.get(key))
+        while found is None and "/" in key:  # a path from further up, or from another machine
             key = key.partition("/")[2]
-        return self.places.get(key)
+            found = self.whole.get(key)
+        return found
+
+
+def key_column(rows: list[list[Any]], lookup: Lookup) -> int | None:
+    """The one that names the images. A number may just count rows, so it needs a heading such as id."""
+
+    def strength(place: int) -> tuple[int, int]:
+        cells = [str(row[place]) for row in rows if row[place:] and lookup(row[place]) is not None]
+        if not re.search("id|file|im|name|photo", str(rows[0][place]).lower()):
+            cells = [cell for cell in cells if not cell.isdecimal()]
+        return len({cell for cell in cells if "." in cell}), len(set(cells))
+
+    strengths = list(map(strength, range(len(rows[0]))))
+    return strengths.index(max(strengths)) if any(max(strengths)) else None
 
 
 @dataclass
 class Table:
     path: Path
-    columns: list[str]  # but for the one that names the files
-    rows: list[tuple[int | None, dict[str, Any]]]  # an image's index, and the other cells
+    header: list[str]
+    key: int
+    rows: list[list[Any]]
+    images: list[int | None]  # each row's
 
     @staticmethod
-    def read(path: Path, lookup: Lookup) -> "Table":
-        """The key is the column that names the most images."""
-        rows = read_rows(path) or [[""]]
-        hits = [
-            len({lookup(row[place]) for row in rows if row[place:]} - {None}) for place in range(len(rows[0]))
-        ]
-        key = hits.index(max(hits))
-        headed = lookup(rows[0][key]) is None and not re.search(r"\.\w{3,4}$", str(rows[0][key]))
-        header = list(map(str, rows.pop(0))) if headed else [str(place + 1) for place in range(len(rows[0]))]
-        if len(header) == 2 and not headed:
-            header[1 - key] = "label"
-        counts = rows and str(rows[-1][key]).isdecimal() and not re.search(KEY_WORDS, header[key].lower())
-        if counts:  # such as a column of steps beside 0.png, 1.png and so on
-            rows = []
-        records = [dict(zip(header, row, strict=False)) for row in rows]
-        keyed = [(lookup(record.pop(header[key], "")), record) for record in records]
-        return Table(path, [name for name in header if name not in (header[key], "")], keyed)
+    def read(path: Path, files: list[Names]) -> "Table | None":
+        """None unless it names some of the images, and says something about them."""
+        rows = read_rows(path)
+        lookup = Lookup(files)
+        key = key_column(rows, lookup) if rows and len(rows[0]) > 1 else None
+        if key is None:
+            return None
+        if lookup(rows[0][key]) is None and not re.search(r"\.\w{3,4}$", str(rows[0][key])):
+            header = list(map(str, rows.pop(0)))
+        else:
+            header = ["label"] * 2 if len(rows[0]) == 2 else [str(place + 1) for place in range(len(rows[0]))]
+        header[key] = ""
+        rows = [row + [""] * (len(header) - len(row)) for row in rows]
+        return Table(path, header, key, rows, [lookup(row[key]) for row in rows])
 
-    def images(self) -> set[int]:
-        return {index for index, _ in self.rows if index is not None}
+    def column(self, name: str) -> list[Any]:
+        return [row[self.header.index(name)] for row in self.rows]
 
-    def classify(self, files: list[Names], asked: str | None) -> labels.Classes:
+    def classify(self, files: list[Names], asked: str | None, guess: bool) -> labels.Classes:
         where = str(self.path)
-        column = labels.choose_column(
-            where, self.columns, asked, lambda name: [r.get(name) for _, r in self.rows]
+        name = labels.choose_column(
+            where, list(filter(None, self.header)), asked, self.column if guess else None
         )
+        for row in self.rows:
+            cause = f"{where} has more cells than headings for {row[self.key]}"
+            require(not any(row[len(self.header) :]), f"{cause}. Put labels that hold a comma in quotes")
         values: dict[int, Any] = {}
-        for index, record in self.rows:
-            if index is not None and record.get(column) not in (None, ""):
-                same = values.setdefault(index, record[column]) == record[column]
-                require(same, f"{where} gives {'/'.join(files[index])} two labels")
+        for index, value in zip(self.images, self.column(name), strict=True):
+            if index is not None and value not in (None, ""):
+                require(
+                    values.setdefault(index, value) == value,
+                    f"{where} gives {'/'.join(files[index])} two labels",
+                )
         lacking = ["/".join(names) for index, names in enumerate(files) if index not in values]
         cause = f"{where} has no label for {len(lacking)} image(s), such as {', '.join(lacking[:3])}"
-        require(not lacking, f"{cause}. Label them, or move them away. {labels.NO_LABELS}")
-        if unmatched := Counter(index for index, _ in self.rows)[None]:
-            say(f"{unmatched} row(s) of {where} name no image that is there")
+        require(not lacking, f"{cause}. Label them, or move them away. {IGNORE}")
+        if None in self.images:
+            say(f"{self.images.count(None)} row(s) of {where} name no image that is there")
         return labels.from_values(where, [values[index] for index in range(len(files))])
 
 
-def find(candidates: Iterable[Path], files: list[Names]) -> Table | None:
-    """The file that describes these images. One that looks as if it should, but does not, is refused."""
-    stems = {names[-1].rpartition(".")[0] for names in files}  # a caption beside each image is no table
-    lookup = None
-    tables = []
-    suspects = []
-    for path in candidates:
-        standard = path.name in STANDARD
-        small = path.suffix.lower() in READABLE and path.stat().st_size < LARGEST + 1000 * len(files)
-        if path.stem in stems:
-            continue
-        if standard or small:
-            lookup = lookup or Lookup(files)
-            with reading(path, "a table of labels") if standard else suppress(Exception):
-                table = Table.read(path, lookup)
-                if not table.columns:  # a mere list of files, or EDM2's set without labels
-                    continue
-                if standard and table.images():
+def find(candidates: dict[Path, list[Names]], count: int) -> Table | None:
+    """The file that describes the images, whose paths come with each candidate as seen from its folder."""
+    found: list[Table] = []
+    for path, files in candidates.items():
+        if path.name in STANDARD:
+            with reading(path, "a table of labels"):
+                if table := Table.read(path, files):
                     return table
-                if 2 * len(table.images()) >= len(files):
-                    tables.append(table)
-        if standard or re.search("label|^metadata", path.stem.lower()):
-            suspects.append(path)
-    found = " and ".join(str(table.path) for table in tables)
-    require(len(tables) < 2, f"{found} all describe the images. Keep one as metadata.csv in their folder")
-    if suspects and not tables:
-        advice = "Save it in their folder as metadata.csv, with the columns file_name and label"
-        raise labels.Ambiguous(f"cannot match {suspects[0]} to the images. {advice}. {labels.NO_LABELS}")
-    return tables[0] if tables else None
+        elif path.suffix.lower() in READABLE and path.stat().st_size < LARGEST + 1000 * count:
+            with suppress(csv.Error, ValueError, TypeError, AttributeError, OSError):  # it may be anything
+                found += filter(None, [Table.read(path, files)])
+    advice = f"Save one table in their folder as metadata.csv, with the columns file_name and label. {IGNORE}"
+    if 2 * len({index for table in found for index in table.images} - {None}) >= count:
+        largest = [table for table in found if 2 * len(set(table.images) - {None}) >= count]
+        names = " and ".join(str(table.path) for table in found[:3])
+        require(len(largest) == 1, f"{names} each describe some of the images. {advice}")
+        return largest[0]
+    for path in candidates:
+        if re.fullmatch(r"\w*(labels?|metadata)", path.stem.lower()) and path.suffix != ".txt":
+            raise labels.Ambiguous(f"cannot match {path} to the images. {advice}")
+    return None

@@ -128,6 +128,8 @@ def test_a_flat_folder_is_one_class_and_loose_images_are_announced(tmp_path, cap
         ("training_set", "test_set"),
         ("trainSet", "testSet"),
         ("trainset", "valset"),
+        ("Training Data", "Test"),
+        ("train_images", "test_imgs"),
     ],
 )
 def test_splits_are_not_classes(tmp_path, splits):

@@ -75,7 +75,7 @@ def flat(table, text, folder="set"):
 
 
 def rows(template, header="", end="\n"):
-    lines = [template.format(i=index, name=NAMES[y], y=y) for index, y in enumerate(LABELS)]
+    lines = [template.format(i=index, j=7 - index, name=NAMES[y], y=y) for index, y in enumerate(LABELS)]
     return end.join(filter(None, [header, *lines[::-1]])) + end
 
 
@@ -111,6 +111,7 @@ def as_tars():
     webdataset("set/000.tar", range(3))
     webdataset("set/001.tar", range(3, 8))
     put("set/_info.json", "{}")
+    pyarrow.parquet.write_table(pyarrow.table({"url": ["nowhere"]}), "set/000.parquet")  # as img2dataset does
     return "set"
 
 
@@ -131,6 +132,18 @@ def as_edm():
     return "set"
 
 
+def numbered(table, text, folder="set"):
+    for index in range(8):
+        put(f"{folder}/{index:04}.jpg", jpeg(index))
+    put(table, text)
+    return folder
+
+
+def as_nested():
+    put("set/sample_submission.csv", rows("{i},0", "id,label"))
+    return numbered("set/train.csv", rows('{i},"{name}"', "id,label"), "set/train/train")
+
+
 CLEAN = rows('img{i}.jpg,"{name}"', "file_name,label")
 EXCEL = rows(".\\img{i}.jpg;{name} ;", "File_Name;Label;", "\r\n") + ";;\r\n"
 FORMS = {
@@ -146,6 +159,12 @@ FORMS = {
     "jsonl": lambda: flat("set/metadata.jsonl", rows('{{"file_name": "img{i}.jpg", "label": "{name}"}}')),
     "Kaggle": lambda: flat("set/train.csv", rows('img{i},"{name}"', "id,breed"), "set/train"),
     "chosen": lambda: flat("set/a.csv", rows('{i},img{i}.jpg,"{name}"', "width,file,kind")) + ",label=kind",
+    "with a row number": lambda: numbered(
+        "set/metadata.csv", rows('{j},{i:04}.jpg,"{name}"', "id,file_name,label")
+    ),
+    "zeros dropped": lambda: numbered("set/a.csv", rows('{i},"{name}"', "id,label")),
+    "train/train": as_nested,
+    "list": lambda: flat("set/a.txt", "".join(f"img{i}.jpg {NAMES[y]}\n" for i, y in enumerate(LABELS))),
     "tars, numbered": as_tars,
     "EDM2, numbered": as_edm,
     "list, numbered": lambda: flat("set/train.txt", rows("img{i}.jpg {y}")),
@@ -232,7 +251,23 @@ def wrapped():
     return "set"
 
 
+def other_names():
+    parquet("set/a.parquet")
+    parquet("set/b.parquet", names=NAMES[::-1])
+    return "set"
+
+
+def three_tables():
+    for start, name in enumerate(("train", "val", "test")):
+        put(f"set/{name}.csv", "\n".join(["file,label", *CLEAN.splitlines()[1 + start :: 3]]))
+    return flat("notes", "")
+
+
 REFUSED = {
+    "b.parquet numbers its classes unlike": other_names,
+    "each describe some": three_tables,
+    "more cells than headings": lambda: flat("set/metadata.csv", CLEAN.replace('"', "")),
+    "It has x, y, kind": lambda: flat("set/a.csv", rows("img{i}.jpg,1,{i},{y}", "file,x,y,kind")),
     "has the splits train, test. Add ,split=NAME": several_splits,
     "Config name is missing": lambda: as_repository().removesuffix(",config=full"),
     "every label must index": unlabelled_split,
@@ -280,6 +315,29 @@ def test_captions_and_unrelated_tables_change_no_classes():
         put(f"other/flat/{index}.txt", "a caption, with a comma")
     put("other/log.csv", rows("{i},{y}", "step,epoch"))
     assert Images(Path("other/flat")).classes == ["flat"]
+
+
+def test_a_table_labels_only_the_folder_that_it_is_about():
+    for split in ("train", "test"):
+        numbered("train.csv", rows("{i},{y}", "id,label"), split)
+    assert [len(Images(Path(split)).classes) for split in ("train", "test")] == [3, 1]
+    put("metadata.csv", rows("train/{i:04}.jpg,{y}\ntest/{i:04}.jpg,other", "file_name,label"))
+    assert [Images(Path(split)).classes for split in ("train", "test")] == [["0", "1", "2"], ["other"]]
+
+
+@pytest.mark.parametrize("name", ["set/metadata.csv", "set/NA/metadata.csv", "set/HAM_metadata.csv"])
+def test_a_table_that_gives_no_classes_is_named(name, capsys):
+    as_folder()
+    put(name, rows("{i}.jpg,CC-BY", "file_name,licence"))
+    assert Images(Path("set")).classes == NAMES
+    assert f"no labels were taken from {name}" in capsys.readouterr().err
+
+
+def test_edm2s_layout_without_labels_is_one_class():
+    put(as_edm() + "/dataset.json", '{"labels": null}')
+    put("address labels.xlsx", "")
+    assert Images(Path("set")).classes == ["set"]
+    assert Images(Path(flat("notes", "", "flat"))).classes == ["flat"]
 
 
 def test_folder_names_that_are_not_utf8_stay_apart():
