@@ -124,7 +124,8 @@ class Folder:
         require(not asked, f"{self.path} has no table of labels in which to look for {asked}")
         self.refuse_wrapper()
         unused = [Path(file) for file in self.others if Path(file).name in tables.STANDARD]
-        unused += [path for path in candidates if self.path in path.parents or "label" in path.name.lower()]
+        inside = [path for path in candidates if self.path in path.parents]
+        unused += inside + [path for path in candidates if re.search("label|annot", path.name.lower())]
         if unused:
             names = ", ".join(map(str, list(dict.fromkeys(unused))[:3]))
             say(f"no labels were taken from {names}. They belong in {self.path}/metadata.csv, as `label`")

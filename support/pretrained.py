@@ -89,7 +89,10 @@ def inception(weights: Path | None, device: torch.device) -> Extractor:
         torch.save(released.unpickle(weights, mmap=False), clean)
         clean.seek(0)
         net = FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"], clean)
-    net.to(device)
+    for unit in [module for module in net.eval().modules() if hasattr(module, "bn")]:
+        unit.conv = torch.nn.utils.fuse_conv_bn_eval(unit.conv, unit.bn)  # the same result, in one pass
+        unit.bn = torch.nn.Identity()
+    net.to(device, memory_format=torch.channels_last)
     mixed_6: list[Tensor] = []  # TensorFlow's mixed_6/conv
     net.Mixed_6d.branch1x1.register_forward_hook(lambda _, __, output: mixed_6.append(output))
 
