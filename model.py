@@ -60,16 +60,17 @@ def position_table(grid: int, width: int) -> Tensor:
 
 
 def rope_table(grid: int, head_width: int, unrotated: int) -> Tensor:
-    """Cosine and sine for each pair of a head's entries, (unrotated + N, 1, head_width / 2, 2)."""
+    """Cosines and sines, (unrotated + N, 2, 1, head_width). A pair of entries has the angles -a and a."""
     angles = F.pad(torch.cat(grid_angles(grid, head_width // 4), dim=1), (0, 0, unrotated, 0))
-    return torch.stack([angles.cos(), angles.sin()], dim=-1)[:, None].float()
+    angles = torch.stack([-angles, angles], dim=-1).flatten(1)
+    return torch.stack([angles.cos(), angles.sin()], dim=1)[:, :, None].float()
 
 
 def rotate(h: Tensor, rope: Tensor) -> Tensor:
     """2D RoPE: turn each pair of neighbouring entries by its token's angle. h: (B, T, H, D/H)."""
-    a, b = h.unflatten(-1, (-1, 2)).unbind(-1)
-    cos, sin = rope.unbind(-1)
-    return torch.stack([a * cos - b * sin, a * sin + b * cos], dim=-1).flatten(-2)
+    cos, sin = rope.unbind(1)
+    partners = h.unflatten(-1, (-1, 2)).flip(-1).flatten(-2)
+    return h * cos + partners * sin
 
 
 def linear(inputs: int, outputs: int, std: float | None = None) -> nn.Linear:

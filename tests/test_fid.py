@@ -132,6 +132,9 @@ def test_the_inception_path_on_random_weights(pipeline, monkeypatch):
     torch.manual_seed(0)
     for weight in (p for p in net.parameters() if p.ndim > 1):
         torch.nn.init.kaiming_normal_(weight)
+    for name, values in net.state_dict().items():
+        if name.endswith(("running_mean", "running_var", "bn.bias")):
+            values.add_(0.1 * torch.rand_like(values))
     torch.save(net.state_dict(), "weights.pth", _use_new_zipfile_serialization=False)
     monkeypatch.setattr(
         download, "from_url", lambda url, *_: Path("adm.npz" if "VIRTUAL" in url else "weights.pth")

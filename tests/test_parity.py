@@ -70,9 +70,9 @@ def test_layer_by_layer_parity():
 
 def test_position_table_parity():
     close(position_table(16, 1152)[0, GOLD["xl.pos_embed_index"]], GOLD["xl.pos_embed_rows"])
-    cos, sin = rope_table(16, 72, unrotated=33)[:, 0].repeat_interleave(2, dim=1).unbind(-1)
+    cos, sin = rope_table(16, 72, unrotated=33)[:, :, 0].unbind(1)
     close(cos, GOLD["xl.rope_cos"])
-    close(sin, GOLD["xl.rope_sin"])
+    close(sin * torch.tensor([-1, 1] * 36), GOLD["xl.rope_sin"])  # they keep the sign out of the table
 
 
 @pytest.mark.parametrize("variant", ["x", "x_coupled", "v"])
