@@ -43,7 +43,7 @@ LABEL_DROPOUT = 0.1  # so that the network also learns "no class", which guidanc
 MAX_GRAD_NORM = 1.0
 EMA_DECAYS = {"ema": 0.9999, "ema2": 0.9996}
 MUON_RATE = 5  # as a multiple of --lr
-LIGHT_RATE = 10  # as a multiple of the default --lr, as in DiffFit
+LIGHT_RATE = 10  # as a multiple of the default --lr, since so few weights have to carry the change
 LOG_EVERY = 50
 # Fine-tuning takes the first flags from its source. Both kinds hold for a run's life.
 INHERITED = ("model", "prediction", "cls", "standardize", "label_std")

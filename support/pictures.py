@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from support.errors import UserError, reading, require
+from support.errors import reading, require
 
 Stored = str | Path | bytes | np.ndarray | Image.Image
 MAX_PIXELS = 500_000_000  # above any camera's; Pillow's own limit refuses a 200-megapixel phone
@@ -128,7 +128,7 @@ def prepare(picture: Stored, size: int, pixels: str = SRGB) -> np.ndarray:
         if data == b"\x89PNG\r\n\x1a\n" and (mended := without_flawed_chunks(start_of(picture, -1))):
             return prepare(mended, size, pixels)
         if isinstance(error, UnidentifiedImageError):  # whose message would show an address in memory
-            raise UserError("it is not an image in a known format") from error
+            raise ValueError("it is not an image in a known format") from error
         raise
 
 
