@@ -1,4 +1,4 @@
-"""Score generated images against real ones: FID, sFID, Inception score, precision and recall, as ADM does.
+"""Score generated images against real ones: FID, sFID, KID, Inception score, precision and recall.
 
 python fid.py out/samples/001 photos --features dinov2-b
 python fid.py photos --save photos-moments.npz
@@ -28,6 +28,7 @@ KEPT_GENERATED = 50_000  # ADM's set sizes for precision and recall, which depen
 KEPT_REAL = 10_000
 NEIGHBOUR = 3
 SPLITS = 10
+KID_SUBSET = 1000
 CHUNK = 1024
 
 
@@ -38,7 +39,7 @@ class Config:
     reference: Annotated[str | None, tyro.conf.Positional] = None
     """The same, or imagenet256 (the official RiT's moments) or imagenet256-adm (ADM's batch)."""
     features: str = "inception"
-    """inception, dinov2-s, dinov2-b, or a timm model such as resnet50.a1_in1k."""
+    """inception, fd-dinov2, dinov2-s, dinov2-b, or a timm model such as resnet50.a1_in1k."""
     weights: Path | None = None
     """That network's weights, instead of a download."""
     size: int | None = None
@@ -93,6 +94,15 @@ def inception_score(logits: Tensor) -> float:
     return isc_features_to_metric(logits, SPLITS)["inception_score_mean"]
 
 
+def kernel_distance(generated: Tensor, real: Tensor) -> float:
+    """KID: the squared MMD with a cubic kernel. Unbiased, so it can be negative, and any counts compare."""
+    from torch_fidelity.metric_kid import kid_features_to_metric
+
+    size = min(len(generated), len(real), KID_SUBSET)
+    result = kid_features_to_metric(generated, real, kid_subset_size=size, verbose=False)
+    return result["kernel_inception_distance_mean"]
+
+
 def coverage(points: Tensor, centres: Tensor) -> float:
     """The share of the points that lie in some centre's ball, which reaches to its third neighbour."""
     lengths = centres.square().sum(dim=1)
@@ -122,6 +132,8 @@ def precision_recall(generated: Tensor, real: Tensor) -> tuple[float, float]:
 def extractor(name: str, size: int, weights: Path | None, device: torch.device) -> Extractor:
     if name == "inception":
         return pretrained.inception(weights, device)
+    if name == "fd-dinov2":
+        return pretrained.fd_dinov2(weights, device)
     if name in ENCODERS:
         encoder = Encoder(name, max(round(size / PATCH), 1) * PATCH, weights).to(device)  # which resizes
         return lambda pixels: {"pool": encoder(pixels)[:, 0]}
@@ -172,8 +184,9 @@ def score(generated: Summary, real: Summary, is_inception: bool, device: torch.d
         true = real.kept["pool"][spread(len(real.kept["pool"]), KEPT_REAL)]
         result["precision"], result["recall"] = precision_recall(fake.to(device), true.to(device))
         result["precision_recall_counts"] = [len(fake), len(true)]
+        result["kid"] = kernel_distance(fake, true)
     if min(generated.count or KEPT_REAL, real.count or KEPT_REAL) < KEPT_REAL:
-        cli.say("note: few samples bias the distance upwards. Compare only scores with the same two counts")
+        cli.say("note: few samples bias the Frechet distance upwards. Compare only equal counts, or use kid")
     return result
 
 
@@ -182,7 +195,7 @@ def main(config: Config) -> dict[str, Any]:
     require(config.reference or config.save, "name a reference to score against, or --save the moments")
     require(not (config.save and config.save.exists()), f"{config.save} exists. Choose another --save")
     device = devices.setup()
-    own = ["inception", *ENCODERS]
+    own = ["inception", "fd-dinov2", *ENCODERS]
     features = config.features if config.features in own else pretrained.full_name(config.features)
     advice = f"Use {', '.join(own)} or a pretrained timm model"
     require(features, f"unknown features '{config.features}'. {advice}")

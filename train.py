@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import flow
 import sample
 from model import SIZES, RiT, Shape
-from support import checkpoint, cli, devices, released, resume
+from support import checkpoint, cli, devices, provenance, released, resume, tracking
 from support.batches import Batch, Batches, noise_like, split
 from support.cache import Cache
 from support.checkpoint import PAPER_GUIDANCE, Checkpoint, Spec
@@ -88,6 +88,8 @@ class Config:
     """Steps between snapshots of the averaged weights, which stay in the run's snapshots/ folder."""
     eval_every: int = 500
     """Steps between validation losses and previews."""
+    wandb: str | None = None
+    """Also log the metrics and previews to this Weights & Biases project."""
     guidance: float | None = None
     """The run's default for sampling. Default: 3.7 with 1,000 classes, else 2."""
     bf16: bool = True
@@ -258,6 +260,7 @@ def check(config: Config) -> None:
     require_at_least(0, config, "seed", "guidance", "cls_weight")
     require_at_least(1e-9, config, "lr", "shift", "label_std", "save_minutes")
     require_at_least(WORLD, config, "batch")
+    tracking.require_extra(config.wandb)
     require(config.model in SIZES, f"unknown model '{config.model}'. Choose from {', '.join(SIZES)}")
     require(not (config.steps and config.epochs), "give --steps or --epochs, not both")
     require(config.init_from or not config.stats, "--stats is for --init-from an official checkpoint")
@@ -300,11 +303,13 @@ def main(config: Config) -> dict[str, Any]:
     state = State(start, optimizer, EMA_DECAYS, config.compile)
     saved = resume.restore(state, config.out, plan.steps, plan.lr != stored["lr"]) if stored else {}
 
-    run = Run(config.out, state, asdict(config) | asdict(plan) | data)
+    code = provenance.history(stored.get("code", []), config.out, state.step, plan.steps)
+    run = Run(config.out, state, asdict(config) | asdict(plan) | data | {"code": code})
     decoder = run.begin(cache, start.decoder)
-    loss = FixedLoss(state, batches, config.schedule, config.cls_weight, config.bf16)
+    loss = FixedLoss(state, batches, config.bf16)
     monitor = Monitor(config.out, saved, loss, partial(preview, state, config.bf16), decoder)
     monitor.announce(plan.steps, plan.lr)
+    monitor.track(config.wandb, run.training)
     loop(state, batches.between(state.step, plan.steps), plan, config, run, monitor)
     return monitor.finish() | {"out": config.out}
 

@@ -22,6 +22,7 @@ from support.files import atomic
 from support.images import spread
 from support.meter import Meter
 from support.parallel import RANK, WORLD
+from support.tracking import Tracker
 from support.validation import FixedLoss, Guard
 
 # (indices, the whole set's labels, solver) to standardised features, from fixed noise
@@ -45,6 +46,7 @@ class Monitor:
         self.batches = loss.batches
         self.sampler = sampler
         self.decoder = decoder
+        self.tracker: Tracker | None = None
         self.guard = Guard(loss)
         self.meter = Meter(self.state.device, saved.get("unlogged", []))
         self.classes = spread(len(self.state.spec.classes), PREVIEW_CLASSES)
@@ -75,6 +77,10 @@ class Monitor:
         batch = f"batch {self.batches.batch} ({self.batches.micro_batch} at a time)"
         say(f"step {self.state.step} of {steps}, {batch}, learning rate {lr:.1e}")
 
+    def track(self, project: str | None, flags: dict[str, Any]) -> None:
+        if project and RANK == 0:
+            self.tracker = Tracker(project, self.folder, flags, fresh=self.state.step == 0)
+
     def summarize(self) -> dict[str, float]:
         """A NaN anywhere since the last log shows in the means, on every process, before it can be saved."""
         means = self.meter.means()
@@ -93,6 +99,8 @@ class Monitor:
             self.records.append(self.last)
             with open(self.path, "a") as file:
                 file.write(json.dumps(self.last) + "\n")
+            if self.tracker:
+                self.tracker.log(self.last)
 
     def record_to_save(self) -> dict[str, Any]:
         """Refuses ruined weights. Steps since the last log go along, so an interruption changes no metric."""
@@ -147,10 +155,14 @@ class Monitor:
             captions = [synonyms(self.state.spec.classes[label])[0] for label in self.classes]
             path = self.folder / "previews" / f"{self.state.step:07}.png"
             save_sheet(path, list(zip(captions, rows, strict=True)))
+            if self.tracker:
+                self.tracker.show(path, self.state.step)
 
     def finish(self) -> dict[str, float]:
         """The last pictures, and the run's result."""
         self.show()
+        if self.tracker:
+            self.tracker.finish()
         with self.optional("copy check"):
             return self.last | self.check_copies()
         return self.last

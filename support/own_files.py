@@ -10,7 +10,7 @@ from support.errors import reading
 
 RECORDS = {  # a file of ours: a key that it always has, and the pictures that lie beside it
     "cache.json": ("fingerprint", {"reconstructions.png", "fit"}),
-    "run.json": ("context_start", {"loss.png", "copies.png", "previews"}),
+    "run.json": ("context_start", {"loss.png", "copies.png", "previews", "wandb"}),
     "samples.json": ("complete", {"grid.png", "images"}),
     "geometry.json": ("twonn", {"figure1.png", "figure2.png", "figure3.png"}),
 }

@@ -7,9 +7,11 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 import torch.nn.functional as F
+from PIL import Image
 from torch import Tensor
 
 from support import download, released
@@ -22,6 +24,7 @@ FIDELITY = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0"
 INCEPTION_URL = f"{FIDELITY}/weights-inception-2015-12-05-6726825d.pth"
 INCEPTION_SHA256 = "6726825d"
 PUBLISHED_ENCODERS = {"7dab8dcb", "b640e0ba"}  # the fingerprints of DINOv2-S and DINOv2-B
+FD_DINOV2 = "vit_large_patch14_dinov2.lvd142m"
 VAE = "stabilityai/sd-vae-ft-mse"
 
 
@@ -75,6 +78,27 @@ def pooled(name: str, weights: Path | None, device: torch.device) -> Extractor:
         image = pixels.to(device).permute(0, 3, 1, 2) / 255
         image = F.interpolate(image, model.pretrained_cfg["input_size"][1:], mode="bicubic", antialias=True)
         return {"pool": model(normalize(image, model))}
+
+    return extract
+
+
+def fd_dinov2(weights: Path | None, device: torch.device) -> Extractor:
+    """The [CLS] token of ViT-L as dgm-eval takes it (Stein et al., 2023), from Meta's own code."""
+    vit = frozen(FD_DINOV2, weights)
+    cls = vit.pos_embed[:, :1]
+    patches = vit.pos_embed[:, 1:].unflatten(1, (37, 37)).permute(0, 3, 1, 2)
+    # timm would shrink the positions with antialiasing, and to exactly 16.
+    patches = F.interpolate(patches, scale_factor=16.1 / 37, mode="bicubic")
+    vit.set_input_size(224)
+    vit.pos_embed = torch.nn.Parameter(torch.cat([cls, patches.flatten(2).mT], dim=1), requires_grad=False)
+    vit.to(device)
+
+    def extract(pixels: Tensor) -> dict[str, Tensor]:
+        resized = [
+            Image.fromarray(one).resize((224, 224), Image.Resampling.BICUBIC) for one in pixels.numpy()
+        ]
+        image = torch.from_numpy(np.array(resized)).to(device).permute(0, 3, 1, 2) / 255
+        return {"pool": vit.forward_features(normalize(image, vit))[:, 0]}
 
     return extract
 

@@ -1,5 +1,6 @@
 """Losses with fixed images, times and noise: on held-out images to watch, and on a few to guard each save."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,33 +15,38 @@ from support.parallel import WORLD, total
 from support.state import State
 
 GUARD_DRAWS = 16
+CLS_WEIGHT = 0.2
 
 
 @dataclass
 class FixedLoss:
+    """The paper's loss, written out again so that no flag, and no edit of flow.py, changes the measure."""
+
     state: State
     batches: Batches
-    schedule: str
-    cls_weight: float
     bf16: bool
 
     @torch.no_grad()
     def __call__(self, net: flow.Net, rows: np.ndarray, draws: int) -> float:
         state = self.state
         cache = self.batches.cache
-        cls_weight = self.cls_weight if state.spec.shape.cls else 0
+        cls_weight = CLS_WEIGHT if state.spec.shape.cls else 0
         rows = np.resize(rows, draws)
         u = (torch.from_numpy(np.random.default_rng(0).permutation(draws)) + 0.5) / draws
+        times = torch.sigmoid(-torch.special.ndtri(u) - math.log(state.spec.shift)).clamp(1e-3, 1 - 1e-3)
         summed = 0.0
         for part in torch.arange(draws).split(self.batches.micro_batch):
             chosen = rows[part.numpy()]
             x = state.stats.standardize(cache.read(chosen).to(state.device))
             y = torch.from_numpy(cache.labels[chosen]).to(state.device)
-            t = flow.training_times(u[part], state.spec.shift, self.schedule).to(state.device)
-            noise = noise_like(x, part.tolist())
+            t = times[part, None, None].to(state.device)
+            z = torch.lerp(noise_like(x, part.tolist()), x, t)
             with autocast(state.device, self.bf16), torch.compiler.set_stance("force_eager"):
-                loss = flow.flow_loss(net, x, y, t, noise, cls_weight, state.spec.prediction)
-            summed += loss.item() * len(part)
+                output = net(z, t.flatten(), y)
+            left = (1 - t).clamp_min(0.05)
+            velocity = output if state.spec.prediction == "v" else (output - z) / left
+            error = (velocity - (x - z) / left).square().mean(dim=(0, 2))  # (1+N,)
+            summed += (error[1:].mean() + cls_weight * error[0]).item() * len(part)
         return summed / draws
 
 

@@ -4,16 +4,19 @@ import numpy as np
 import pytest
 import scipy
 import torch
-from helpers import call, launch, picture
+import torch.nn.functional as F
+from helpers import call, launch, picture, random_vit
+from safetensors.torch import save_file
 from scipy.spatial.distance import cdist
 from torch_fidelity import feature_extractor_inceptionv3 as inception
 from torch_fidelity.metric_fid import fid_features_to_statistics, fid_statistics_to_metric
 from torch_fidelity.metric_isc import isc_features_to_metric
+from torchvision.transforms import v2
 
 import fid
 import sample
 from fid import Moments, frechet, inception_score, precision_recall
-from support import download
+from support import download, pretrained
 from support.errors import UserError
 from support.images import Images
 
@@ -55,6 +58,41 @@ def test_fewer_samples_than_dimensions_score_zero_against_themselves():
         (normal(2, 512) - 1).relu(),
     ):  # the second is mostly dead, as after a ReLU
         assert frechet(*moments(features), *moments(features)) < 1e-6
+
+
+def test_kid_is_the_cubic_kernels_mmd_and_has_no_bias():
+    a, b = normal(30, 8), normal(30, 8, seed=1) + 0.5
+
+    def mean_kernel(x, y):
+        return np.mean(
+            [(u @ v / 8 + 1) ** 3 for i, u in enumerate(x) for j, v in enumerate(y) if x is not y or i != j]
+        )
+
+    expected = mean_kernel(a, a) + mean_kernel(b, b) - 2 * mean_kernel(a, b)
+    assert fid.kernel_distance(a, b) == pytest.approx(expected)
+    same = [fid.kernel_distance(normal(10, 64, seed=s), normal(40, 64, seed=100 + s)) for s in range(40)]
+    assert abs(np.mean(same)) < 3 * scipy.stats.sem(same)
+
+
+@pytest.mark.slow
+def test_fd_dinov2_prepares_pictures_and_positions_as_dgm_eval_does(monkeypatch):
+    monkeypatch.setattr(pretrained, "FD_DINOV2", "vit_small_patch14_dinov2.lvd142m")  # the same, but narrower
+    vit, weights = random_vit(pretrained.FD_DINOV2)
+    for block in vit.blocks:  # they start almost switched off
+        block.ls1.gamma.data.fill_(1)
+    vit.pos_embed.data.normal_()
+    save_file(vit.state_dict(), weights)
+    photo = picture(0, 256, 256)
+    steps = v2.Resize((224, 224), v2.InterpolationMode.BICUBIC), v2.ToImage(), v2.ToDtype(torch.float32, True)
+    image = v2.Compose([*steps, v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])])(photo)
+    centres = (torch.arange(16) + 0.5) / 16.1 * 2 - 1  # Meta's code adds 0.1 to the number of patches
+    grid = torch.stack(torch.meshgrid(centres, centres, indexing="xy"), dim=-1)[None]
+    table = vit.pos_embed[0, 1:].T.reshape(1, -1, 37, 37)
+    patches = vit.patch_embed.proj(image[None]) + F.grid_sample(table, grid, "bicubic", "border", False)
+    tokens = torch.cat([vit.cls_token + vit.pos_embed[:, :1], patches.flatten(2).mT], dim=1)
+    extract = fid.extractor("fd-dinov2", 256, weights, torch.device("cpu"))
+    ours = extract(torch.tensor(np.array(photo))[None])["pool"]
+    torch.testing.assert_close(ours, vit.norm(vit.blocks(tokens))[:, 0], atol=1e-3, rtol=0)
 
 
 def test_the_inception_score_counts_the_classes_of_samples_ordered_by_class():

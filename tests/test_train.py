@@ -34,6 +34,7 @@ from support.files import read_tensors
 from support.meter import Meter
 from support.optimizer import Optimizer
 from support.state import State
+from support.validation import FixedLoss
 
 CPU = torch.device("cpu")
 NANO = "--model", "nano", "--batch", 8
@@ -180,6 +181,29 @@ def test_validation_has_fixed_noise(cache):
     first, second = map(json.loads, Path("out/run/metrics.jsonl").read_text().splitlines())
     assert first["validation_loss"] == pytest.approx(second["validation_loss"], rel=1e-5)
     assert first["loss"] != pytest.approx(second["loss"], rel=1e-3)
+
+
+@pytest.mark.parametrize("prediction", ["x", "v"])
+def test_the_validation_loss_is_the_papers(cache, prediction):
+    """flow.flow_loss is checked against the official code."""
+    state = state_of(random_model(channels=24), cache := Cache(cache), 0.01)
+    state.spec.shift, state.spec.prediction = 4.9, prediction
+    u = (torch.from_numpy(np.random.default_rng(0).permutation(8)) + 0.5) / 8
+    x, y = cache.stats.standardize(cache.read(np.arange(8))), torch.from_numpy(cache.labels[:8])
+    inputs = x, y, flow.training_times(u, 4.9), noise_like(x, range(8))
+    expected = flow.flow_loss(state.model, *inputs, 0.2, prediction).item()
+    ours = FixedLoss(state, whole(cache, micro_batch=3), bf16=False)(state.model, np.arange(8), 8)
+    assert ours == pytest.approx(expected, rel=1e-5)
+
+
+def test_neither_an_edit_of_the_loss_nor_its_flags_change_the_validation_loss(cache, monkeypatch):
+    flags = *NANO, "--steps", 1, "--lr", 1e-9, "--no-bf16", "--out"
+    before = call(train, *flags, "before")
+    paper = flow.flow_loss
+    monkeypatch.setattr(flow, "flow_loss", lambda *inputs: 0.5 * paper(*inputs))
+    after = call(train, *flags, "after", "--cls-weight", 0, "--schedule", "logit_normal")
+    assert after["loss"] != pytest.approx(before["loss"], rel=0.1)
+    assert after["validation_loss"] == pytest.approx(before["validation_loss"], rel=1e-4)
 
 
 def test_a_run_has_a_plot_and_previews_and_samples_anywhere(pipeline):

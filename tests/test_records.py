@@ -1,0 +1,70 @@
+"""What a run says about itself: its code, and its copy at Weights & Biases."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from helpers import TINY_DECODER, call, contents, copy_checkout, launch
+
+import train
+from support import provenance
+from support.errors import UserError
+
+NANO = "--model", "nano", "--batch", 4, "--steps"
+
+
+def git(*arguments):
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    done = subprocess.run(["git", *identity, *arguments], capture_output=True, text=True, check=True)
+    return done.stdout.strip()
+
+
+def recorded():
+    return json.loads(Path("out/run/run.json").read_text())["training"]["code"]
+
+
+def test_a_run_records_its_code_and_says_when_that_changes(cache, monkeypatch, capsys):
+    copy_checkout(Path())
+    git("init")
+    git("add", "*.py")
+    git("commit", "-m", "first")
+    monkeypatch.setattr(provenance, "ROOT", Path.cwd())
+    for steps in (1, 2):
+        call(train, *NANO, steps)
+    assert "other code" not in capsys.readouterr().err
+    Path("flow.py").write_text("# an idea")
+    call(train, *NANO, 2)
+    assert "this code trains nothing" in capsys.readouterr().err and len(recorded()) == 1
+    call(train, *NANO, 3)
+    assert "with edits" in capsys.readouterr().err
+    head = git("rev-parse", "HEAD")
+    assert [(c["step"], c["commit"], c["edited"]) for c in recorded()] == [(0, head, False), (2, head, True)]
+
+
+def test_an_installed_copy_does_not_take_the_commit_of_the_project_around_it(monkeypatch):
+    git("init")
+    git("commit", "--allow-empty", "-m", "theirs")
+    copy_checkout(Path("venv/nanorit"))
+    monkeypatch.setattr(provenance, "ROOT", Path("venv/nanorit").absolute())
+    assert provenance.current()["commit"] is None
+
+
+@pytest.mark.slow
+def test_wandb_gets_the_metrics_and_previews_of_a_run_and_of_its_resume(cache):
+    offline = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off"}
+    first = launch("train.py", *NANO, 1, "--wandb", "flowers", "--decoder", TINY_DECODER, env=offline)
+    second = launch("train.py", "--steps", 2, env=offline)
+    logs = sorted(Path("out/run/wandb").glob("offline-run-*/*.wandb"))
+    assert len(logs) == 2 and logs[0].name == logs[1].name
+    for log, result in zip(logs, (first, second), strict=True):
+        assert repr(result["validation_loss"]).encode() in log.read_bytes() and b"flowers" in log.read_bytes()
+        preview = Path(f"out/run/previews/{result['step']:07}.png").read_bytes()
+        assert preview in contents(log.parent / "files/media").values()
+
+
+def test_wandb_needs_its_extra(cache, monkeypatch):
+    monkeypatch.setattr("support.tracking.find_spec", lambda name: None)
+    with pytest.raises(UserError, match="pip install wandb"):
+        call(train, *NANO, 1, "--wandb", "flowers")
+    assert not Path("out").exists()
