@@ -99,7 +99,8 @@ def kernel_distance(generated: Tensor, real: Tensor) -> float:
     from torch_fidelity.metric_kid import kid_features_to_metric
 
     size = min(len(generated), len(real), KID_SUBSET)
-    result = kid_features_to_metric(generated, real, kid_subset_size=size, verbose=False)
+    subsets = 1 if len(generated) == len(real) == size else 100  # all would be the same
+    result = kid_features_to_metric(generated, real, kid_subset_size=size, kid_subsets=subsets, verbose=False)
     return result["kernel_inception_distance_mean"]
 
 

@@ -227,7 +227,8 @@ def fine_tuned(name: str, config: Config, cache: Cache, job: Job) -> Checkpoint:
     """The source's averaged weights and its statistics, with a label table for the cache's classes."""
     if name == "rit-xl":  # refuse now what would be refused after the download
         check_source(checkpoint.official_spec(released.XL), config, cache)
-        job.require_room(released.XL, released.missing_bytes())
+        job.require_card(released.XL)
+        job.require_disk(released.XL, released.missing_bytes())
     source = checkpoint.load_together(name, "ema", config.stats)
     old = source.spec
     check_source(old, config, cache)
@@ -288,7 +289,7 @@ def main(config: Config) -> dict[str, Any]:
         start.spec.guidance = config.guidance
     if config.tune == "light":
         freeze_matrices(start.model)
-    job.require_room(start.spec.shape)
+    job.require_card(start.spec.shape)
     start = start.to(device)
     start.model.checkpoint_activations = config.checkpoint_activations
 
@@ -302,11 +303,13 @@ def main(config: Config) -> dict[str, Any]:
     optimizer = make_optimizer(start.model, config.optimizer, plan.lr)
     state = State(start, optimizer, EMA_DECAYS, config.compile)
     saved = resume.restore(state, config.out, plan.steps, plan.lr != stored["lr"]) if stored else {}
+    if state.step < plan.steps:
+        job.require_disk(start.spec.shape)
 
     code = provenance.history(stored.get("code", []), config.out, state.step, plan.steps)
     run = Run(config.out, state, asdict(config) | asdict(plan) | data | {"code": code})
     decoder = run.begin(cache, start.decoder)
-    loss = FixedLoss(state, batches, config.bf16)
+    loss = FixedLoss(state, batches, config.cls_weight, config.bf16)
     monitor = Monitor(config.out, saved, loss, partial(preview, state, config.bf16), decoder)
     monitor.announce(plan.steps, plan.lr)
     monitor.track(config.wandb, run.training)

@@ -16,10 +16,15 @@ from torch import Tensor
 from support.errors import UserError, reading, require
 
 
+def scratch_folder(path: Path) -> Path:
+    """A folder, since writers have temporary files of their own."""
+    return path.with_name(f".{path.name}.partial")
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` once it is whole."""
-    folder = path.with_name(f".{path.name}.partial")  # a folder, for writers' own temporary files
+    folder = scratch_folder(path)
     scratch = folder / path.name
     try:
         folder.mkdir(parents=True, exist_ok=True)

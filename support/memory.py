@@ -14,7 +14,7 @@ from model import SIZES, RiT, Shape
 from support.checkpoint import STATE
 from support.devices import has_bf16
 from support.errors import require
-from support.files import nearest_existing
+from support.files import nearest_existing, scratch_folder
 
 HOST_BUDGET = 2e9  # bytes of activations, where there is no CUDA card to ask
 CARD_SHARE = 0.85  # the rest is for CUDA itself, fragments, and the decoder while it draws a preview
@@ -63,17 +63,17 @@ class Job:
     def least_bytes(self, shape: Shape) -> int:
         return self.fixed_bytes(shape) + self.image_bytes(shape)
 
-    def require_room(self, shape: Shape, download: float = 0) -> None:
-        if self.device.type == "cuda":
-            self.require_card(shape)
-        self.require_disk(shape, download)
-
     def require_card(self, shape: Shape) -> None:
+        if self.device.type != "cuda":
+            return
         card = self.card_bytes()
         lean = replace(self, checkpointed=True)
         ways = {"--checkpoint-activations": lean.least_bytes(shape)}
-        if self.fine_tuning:
-            ways["--tune light --checkpoint-activations"] = replace(lean, tune="light").least_bytes(shape)
+        light = replace(lean, tune="light").least_bytes(shape)
+        if (self.out / STATE).exists():  # a run keeps its model and its --tune
+            ways[f"A new run with --init-from {self.out} --tune light --checkpoint-activations"] = light
+        elif self.fine_tuning:
+            ways["--tune light --checkpoint-activations"] = light
         else:
             for name, size in reversed(SIZES.items()):
                 ways[f"--model {name}"] = self.least_bytes(replace(shape, **size))
@@ -83,8 +83,9 @@ class Job:
         cause = f"training needs at least {needed / 1e9:.1f} GB, but the GPU has {card / 1e9:.1f} GB"
         require(needed <= card, f"{cause}. {advice}")
 
-    def require_disk(self, shape: Shape, download: float) -> None:
+    def require_disk(self, shape: Shape, download: float = 0) -> None:
         """A save writes the new checkpoint beside the old one. The download may land on the same disk."""
+        shutil.rmtree(scratch_folder(self.out / STATE), ignore_errors=True)  # of a save that was killed
         copies = 1 if (self.out / STATE).exists() else 2
         wanted = {self.out: copies * ON_THE_DISK[self.tune] * parameters(shape)}
         advice = "Free some, or choose another --out"
@@ -99,8 +100,8 @@ class Job:
             disk = existing.stat().st_dev
             totals[disk] += size
             free = shutil.disk_usage(existing).free
-            cause = f"the job needs {totals[disk] / 1e9:.1f} GB on the disk of {folder}"
-            require(totals[disk] <= free, f"{cause}, which has {free / 1e9:.1f} GB free. {advice}")
+            cause = f"the job needs {totals[disk] / 1e9:.3g} GB on the disk of {folder}"
+            require(totals[disk] <= free, f"{cause}, which has {free / 1e9:.3g} GB free. {advice}")
 
 
 def parameters(shape: Shape) -> int:

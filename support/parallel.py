@@ -71,7 +71,8 @@ def first_to_say(message: str) -> bool:
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return True
     store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(0, 10))
-    return store.add(f"{os.environ['TORCHELASTIC_RESTART_COUNT']} {message}", 1) == 1
+    attempt = os.environ["GROUP_RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]  # each machine has its log
+    return store.add(f"{attempt} {message}", 1) == 1
 
 
 def data_parallel(model: nn.Module) -> nn.Module:

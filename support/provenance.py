@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 def current() -> dict[str, Any]:
     """`source` tells any two edits apart. The others are None outside a git checkout."""
-    files = sorted([*ROOT.glob("*.py"), *ROOT.glob("support/*.py")])
+    files = sorted([*ROOT.glob("[!.]*.py"), *ROOT.glob("support/[!.]*.py")])  # editors' locks are hidden
     source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:8]
     code: dict[str, Any] = {"source": source, "commit": None, "edited": None}
     with suppress(OSError, subprocess.CalledProcessError):

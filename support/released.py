@@ -81,7 +81,10 @@ def unpickle(path: Path, mmap: bool = True) -> Any:
         with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
             return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
     except pickle.UnpicklingError as error:
-        names = ", ".join(re.findall(r"GLOBAL (\S+)", str(error)) or asked) or "unknown ones"
+        names = (
+            ", ".join(re.findall(r"GLOBAL (\S+)", str(error)) or set(asked) - {"argparse.Namespace"})
+            or "unknown ones"
+        )
         cause = f"it holds pickled objects that could run code ({names})"
         raise UserError(f"refusing {path}: {cause}") from error
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from torch import Tensor
 
 import flow
 from support.batches import Batches, noise_like
@@ -18,19 +19,31 @@ GUARD_DRAWS = 16
 CLS_WEIGHT = 0.2
 
 
+def papers_loss(
+    net: flow.Net, x: Tensor, y: Tensor, t: Tensor, noise: Tensor, cls_weight: float, prediction: str
+) -> Tensor:
+    """Written out again, so that no edit of flow.py changes the measure."""
+    z = torch.lerp(noise, x, t[:, None, None])
+    left = (1 - t[:, None, None]).clamp_min(0.05)
+    velocity = net(z, t, y) if prediction == "v" else (net(z, t, y) - z) / left
+    error = (velocity - (x - z) / left).square().mean(dim=(0, 2))  # (1+N,)
+    return error[1:].mean() + cls_weight * error[0]
+
+
 @dataclass
 class FixedLoss:
-    """The paper's loss, written out again so that no flag, and no edit of flow.py, changes the measure."""
-
     state: State
     batches: Batches
+    trained_cls_weight: float
     bf16: bool
 
     @torch.no_grad()
-    def __call__(self, net: flow.Net, rows: np.ndarray, draws: int) -> float:
+    def __call__(self, net: flow.Net, rows: np.ndarray, draws: int, as_trained: bool = False) -> float:
+        """The paper's loss, unless `as_trained`. The times are the paper's either way."""
         state = self.state
         cache = self.batches.cache
-        cls_weight = CLS_WEIGHT if state.spec.shape.cls else 0
+        formula = flow.flow_loss if as_trained else papers_loss
+        cls_weight = (self.trained_cls_weight if as_trained else CLS_WEIGHT) * state.spec.shape.cls
         rows = np.resize(rows, draws)
         u = (torch.from_numpy(np.random.default_rng(0).permutation(draws)) + 0.5) / draws
         times = torch.sigmoid(-torch.special.ndtri(u) - math.log(state.spec.shift)).clamp(1e-3, 1 - 1e-3)
@@ -39,14 +52,11 @@ class FixedLoss:
             chosen = rows[part.numpy()]
             x = state.stats.standardize(cache.read(chosen).to(state.device))
             y = torch.from_numpy(cache.labels[chosen]).to(state.device)
-            t = times[part, None, None].to(state.device)
-            z = torch.lerp(noise_like(x, part.tolist()), x, t)
+            t = times[part].to(state.device)
+            noise = noise_like(x, part.tolist())
             with autocast(state.device, self.bf16), torch.compiler.set_stance("force_eager"):
-                output = net(z, t.flatten(), y)
-            left = (1 - t).clamp_min(0.05)
-            velocity = output if state.spec.prediction == "v" else (output - z) / left
-            error = (velocity - (x - z) / left).square().mean(dim=(0, 2))  # (1+N,)
-            summed += (error[1:].mean() + cls_weight * error[0]).item() * len(part)
+                loss = formula(net, x, y, t, noise, cls_weight, state.spec.prediction)
+            summed += loss.item() * len(part)
         return summed / draws
 
 
@@ -65,7 +75,7 @@ class Guard:
 
     def measure(self, net: flow.Net) -> float:
         """Averaged over the processes, so that all decide alike."""
-        return total(torch.tensor(self.loss(net, self.rows, GUARD_DRAWS))).item() / WORLD
+        return total(torch.tensor(self.loss(net, self.rows, GUARD_DRAWS, as_trained=True))).item() / WORLD
 
     def check(self) -> None:
         """Ruined means a loss that has risen by half, and is also nearer to no training than to its best."""

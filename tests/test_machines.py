@@ -72,12 +72,21 @@ def test_a_small_card_is_refused_before_the_download_with_flags_that_pass(
 def test_a_small_disk_is_refused_before_the_download(card, fine_tune):
     """Two checkpoints of 13.5 GB or of 2.7, and 15.2 GB of downloads."""
     card()
-    with pytest.raises(UserError, match=r"needs 42\.3 GB .* 30\.0 GB free.*--tune light"):
+    with pytest.raises(UserError, match=r"needs 42\.3 GB .* 30 GB free.*--tune light"):
         fine_tune(free=30 * GB)
     with pytest.raises(UserError, match=r"needs 20\.6 GB"):
         fine_tune("--tune", "light", free=20 * GB)
     with pytest.raises(Downloading):
         fine_tune("--tune", "light", free=21 * GB)
+
+
+def test_a_nearly_full_disk_resumes_after_a_killed_save_and_repeats_a_finished_run(cache, monkeypatch):
+    call(train, "--model", "nano", "--batch", 4, "--steps", 1)
+    leftover = Path("out/run/.checkpoint.safetensors.partial")
+    leftover.mkdir()
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=0 if leftover.exists() else GB))
+    assert call(train)["step"] == 1
+    assert call(train, "--steps", 2)["step"] == 2
 
 
 def test_a_cache_that_the_released_model_cannot_read_is_refused_before_the_download(fine_tune):

@@ -3,6 +3,7 @@
 import json
 import subprocess
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 from helpers import TINY_DECODER, call, contents, copy_checkout, launch
@@ -29,6 +30,7 @@ def test_a_run_records_its_code_and_says_when_that_changes(cache, monkeypatch, c
     git("init")
     git("add", "*.py")
     git("commit", "-m", "first")
+    Path(".#train.py").symlink_to("an editor's lock")
     monkeypatch.setattr(provenance, "ROOT", Path.cwd())
     for steps in (1, 2):
         call(train, *NANO, steps)
@@ -61,6 +63,14 @@ def test_wandb_gets_the_metrics_and_previews_of_a_run_and_of_its_resume(cache):
         assert repr(result["validation_loss"]).encode() in log.read_bytes() and b"flowers" in log.read_bytes()
         preview = Path(f"out/run/previews/{result['step']:07}.png").read_bytes()
         assert preview in contents(log.parent / "files/media").values()
+
+
+def test_losing_wandb_costs_no_checkpoint(cache, monkeypatch, capsys):
+    run = Mock(**{"log.side_effect": ConnectionError, "finish.side_effect": ConnectionError})
+    monkeypatch.setattr("wandb.init", lambda **_: run)
+    assert call(train, *NANO, 2, "--eval-every", 1, "--wandb", "flowers")["step"] == 2
+    assert Path("out/run/checkpoint.safetensors").exists()
+    assert capsys.readouterr().err.count("wandb failed") == 1
 
 
 def test_wandb_needs_its_extra(cache, monkeypatch):

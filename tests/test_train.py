@@ -192,7 +192,7 @@ def test_the_validation_loss_is_the_papers(cache, prediction):
     x, y = cache.stats.standardize(cache.read(np.arange(8))), torch.from_numpy(cache.labels[:8])
     inputs = x, y, flow.training_times(u, 4.9), noise_like(x, range(8))
     expected = flow.flow_loss(state.model, *inputs, 0.2, prediction).item()
-    ours = FixedLoss(state, whole(cache, micro_batch=3), bf16=False)(state.model, np.arange(8), 8)
+    ours = FixedLoss(state, whole(cache, micro_batch=3), 0.7, bf16=False)(state.model, np.arange(8), 8)
     assert ours == pytest.approx(expected, rel=1e-5)
 
 
