@@ -232,8 +232,9 @@ def fine_tuned(name: str, config: Config, cache: Cache, job: Job) -> Checkpoint:
     source = checkpoint.load_together(name, "ema", config.stats)
     old = source.spec
     check_source(old, config, cache)
-    # Copies, since an official file's tensors are mapped from the disk.
-    weights = {key: value.clone() for key, value in source.model.state_dict().items()}
+    weights = source.model.state_dict()
+    if not Path(name).is_dir():  # an official file's tensors are mapped from the disk
+        weights = {key: value.clone() for key, value in weights.items()}
     weights["labels"] = relabel(weights["labels"], old.classes, cache.classes)
     shape = replace(old.shape, classes=len(cache.classes))
     spec = replace(old, shape=shape, classes=cache.classes, guidance=default_guidance(cache.classes))
@@ -275,7 +276,7 @@ def check(config: Config) -> None:
 def main(config: Config) -> dict[str, Any]:
     check(config)
     stored = resume.stored_flags(config.out)
-    device = devices.setup()
+    device = devices.setup(thrifty=config.checkpoint_activations)
     cache = Cache(config.cache)
     job = Job.of(config, device)
     torch.manual_seed(config.seed)

@@ -267,7 +267,7 @@ CASES: dict[str, tuple[Callable[..., dict[str, float]], tuple[str, ...]]] = {
 def run_case(name: str, mode: str, config: Config) -> dict[str, Any]:
     with ExitStack() as stack:
         if mode == "baseline":
-            stack.enter_context(patch.object(devices, "keep_freed_memory"))
+            stack.enter_context(patch.object(devices, "tune_allocator"))
         device = devices.setup()
         gpu = device.type == "cuda"
         mode = ("compiled" if gpu else "eager") if mode == "default" else mode

@@ -28,9 +28,9 @@ def best() -> torch.device:
     return torch.device("mps" if torch.backends.mps.is_available() and parallel.WORLD == 1 else "cpu")
 
 
-def setup() -> torch.device:
+def setup(thrifty: bool = False) -> torch.device:
     """For a script, which owns its process: take a device and, under torchrun, join the other processes."""
-    keep_freed_memory()
+    tune_allocator(thrifty)
     device = best()
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", device.index or 0)))
@@ -42,10 +42,13 @@ def setup() -> torch.device:
     return device
 
 
-def keep_freed_memory() -> None:
-    """Or glibc returns each large tensor to the kernel, which has to zero it again for the next step."""
+def tune_allocator(thrifty: bool) -> None:
+    """glibc returns each tensor above a threshold to the kernel, which has to zero it again for the next.
+
+    Keeping them is faster. But the heap then fragments, by gigabytes, which would undo checkpointing.
+    """
     if platform.libc_ver()[0] == "glibc":
-        for threshold in (2**25, 2**28):  # glibc up to 2.34 refuses the second, and keeps the first
+        for threshold in (2**22,) if thrifty else (2**25, 2**28):  # glibc up to 2.34 refuses the last
             ctypes.CDLL(None).mallopt(-3, threshold)  # M_MMAP_THRESHOLD
         ctypes.CDLL(None).mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
 

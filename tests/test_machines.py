@@ -31,7 +31,7 @@ def card(monkeypatch):
         monkeypatch.setattr(
             torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=memory)
         )
-        monkeypatch.setattr(devices, "setup", lambda: torch.device("cuda"))
+        monkeypatch.setattr(devices, "setup", lambda **_: torch.device("cuda"))
 
     return install
 
@@ -153,7 +153,7 @@ def test_an_old_glibc_is_left_with_the_highest_threshold_that_it_takes(monkeypat
 
     monkeypatch.setattr(platform, "libc_ver", lambda: ("glibc", "2.28"))
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(mallopt=mallopt))
-    devices.keep_freed_memory()
+    devices.tune_allocator(thrifty=False)
     assert settings[-3] == 32 * 2**20
 
 
