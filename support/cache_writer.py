@@ -163,9 +163,8 @@ class CacheWriter:
             write_json(self.folder / "cache.json", self.plan)
             for shard in range(len(self.shards), MAX_SHARDS):  # of a larger set that was mended
                 self.features(shard).unlink(missing_ok=True)
-        elif (
-            RANK == 0 and self.stored["fingerprint"] != self.plan["fingerprint"]
-        ):  # so they are compared once
+        elif RANK == 0 and self.stored["fingerprint"] != self.plan["fingerprint"]:
+            # A copy's pixels are compared only once.
             write_json(self.folder / "cache.json", self.stored | self.plan)
         barrier()
 

@@ -20,9 +20,7 @@ def best() -> torch.device:
         return torch.device(chosen)
     if torch.cuda.is_available():
         return torch.device("cuda")
-    cause = (
-        f"there is a GPU, but this torch cannot use it: its CUDA {torch.version.cuda} may need a newer driver"
-    )
+    cause = f"torch cannot use the GPU: its CUDA {torch.version.cuda} may need a newer driver"
     advice = "Update that, install another torch as the README says, or set NANORIT_DEVICE=cpu"
     require(not torch.cuda.device_count(), f"{cause}. {advice}")  # the count comes from the driver itself
     return torch.device("mps" if torch.backends.mps.is_available() and parallel.WORLD == 1 else "cpu")
