@@ -18,10 +18,14 @@ from support.files import atomic
 COPY_CACHE = "Run this once on a connected machine and copy its ~/.cache/huggingface here"
 
 
+def in_hub_cache(repo: str, name: str) -> Path | None:
+    found = try_to_load_from_cache(repo, name)
+    return Path(found) if isinstance(found, str) else None
+
+
 def from_hub(repo: str, name: str, size: str, advice: str = COPY_CACHE) -> Path:
-    cached = try_to_load_from_cache(repo, name)
-    if isinstance(cached, str):
-        return Path(cached)
+    if cached := in_hub_cache(repo, name):
+        return cached
     what = f"{name} ({size}) from https://huggingface.co/{repo}"
     say(f"downloading {what}")
     try:

@@ -44,9 +44,7 @@ def find_images(root: Path) -> tuple[list[tuple[Names, str]], list[str], list[Pa
                 outputs.append(root.joinpath(*names))
             for entry in entries:
                 if not entry.name.startswith(".") and entry.name not in CLUTTER and entry.name not in ours:
-                    name = unicodedata.normalize(
-                        "NFC", os.fsencode(entry.name).decode(errors="backslashreplace")
-                    )
+                    name = unicodedata.normalize("NFC", labels.text(os.fsencode(entry.name)))
                     if entry.is_symlink():
                         links.append(((*names, name), os.path.realpath(entry.path)))
                     else:
@@ -149,11 +147,12 @@ class Folder:
         own_split = split_of(trunk[0] if trunk else self.own_name)[0]
         found = {}
         for place, files in places.items():
-            for path in sorted(place.glob("[!.~]*.*")):
+            of_a_kind = (path for path in place.glob("[!.~]*.*") if path.suffix.lower() in tables.KINDS)
+            for path in sorted(of_a_kind):
                 other_split = own_split and split_of(path.stem)[0] not in ("", own_split)
                 elsewhere = other_split and len(files[0]) > 1  # such as train.csv beside the folder test
                 unrelated = elsewhere or path.stem in stems or "submission" in path.stem.lower()
-                if path.suffix.lower() in tables.KINDS and not unrelated and path.is_file():
+                if not unrelated and path.is_file():
                     found[path] = files
         return found
 

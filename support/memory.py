@@ -4,6 +4,7 @@ import math
 import shutil
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from huggingface_hub import constants
 from model import SIZES, RiT, Shape
 from support.checkpoint import STATE
 from support.devices import has_bf16
-from support.errors import require
+from support.errors import UserError, require
 from support.files import nearest_existing, scratch_folder
 
 HOST_BUDGET = 2e9  # bytes of activations, where there is no CUDA card to ask
@@ -67,6 +68,12 @@ class Job:
         if self.device.type != "cuda":
             return
         card = self.card_bytes()
+        needed = self.least_bytes(shape)
+        if needed > card:
+            cause = f"training needs at least {needed / 1e9:.1f} GB, but the GPU has {card / 1e9:.1f} GB"
+            raise UserError(f"{cause}. {self.leaner_flags(shape)}")
+
+    def leaner_flags(self, shape: Shape) -> str:
         lean = replace(self, checkpointed=True)
         ways = {"--checkpoint-activations": lean.least_bytes(shape)}
         light = replace(lean, tune="light").least_bytes(shape)
@@ -77,11 +84,8 @@ class Job:
         else:
             for name, size in reversed(SIZES.items()):
                 ways[f"--model {name}"] = self.least_bytes(replace(shape, **size))
-        fitting = [flags for flags, needed in ways.items() if needed <= CARD_SHARE * card]
-        advice = f"{fitting[0]} would fit" if fitting else "No flag makes it fit"
-        needed = self.least_bytes(shape)
-        cause = f"training needs at least {needed / 1e9:.1f} GB, but the GPU has {card / 1e9:.1f} GB"
-        require(needed <= card, f"{cause}. {advice}")
+        fitting = [flags for flags, needed in ways.items() if needed <= CARD_SHARE * self.card_bytes()]
+        return f"{fitting[0]} would fit" if fitting else "No flag makes it fit"
 
     def require_disk(self, shape: Shape, download: float = 0) -> None:
         """A save writes the new checkpoint beside the old one. The download may land on the same disk."""
@@ -104,6 +108,7 @@ class Job:
             require(totals[disk] <= free, f"{cause}, which has {free / 1e9:.3g} GB free. {advice}")
 
 
+@cache
 def parameters(shape: Shape) -> int:
     with torch.device("meta"):
         return sum(parameter.numel() for parameter in RiT(shape).parameters())

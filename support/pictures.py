@@ -83,13 +83,9 @@ def as_shown(image: Image.Image, size: int, careful: bool) -> Image.Image:
     """Upright, 8 bits a colour, transparency laid over white, cropped, and in sRGB."""
     profile = image.info.get("icc_profile")
     tags = getattr(image, "tag_v2", {})
-    mode = (
-        "CMYK"
-        if image.mode == "CMYK"
-        else "L"
-        if image.mode[0] in "1IF" or image.mode in ("L", "LA")
-        else "RGB"
-    )
+    grey = image.mode[0] in "1IF" or image.mode in ("L", "LA")
+    colour = "CMYK" if image.mode == "CMYK" else "RGB"
+    mode = "L" if grey else colour
     transform = to_srgb(profile, mode) if careful and isinstance(profile, bytes) else None
     image = upright(image)
     if image.mode[0] in "IF":

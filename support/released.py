@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import try_to_load_from_cache
 from torch import Tensor
 
 from flow import Stats
@@ -137,7 +136,7 @@ def convert_decoder(official: dict[str, Tensor], grid: int) -> Decoder:
 def missing_bytes() -> float:
     """What RiT-XL and its decoder have yet to download."""
     sizes = {XL_FILE: 13.5e9, (RAE, DECODERS["dinov2-s", 256]): 1.7e9}
-    return sum(size for file, size in sizes.items() if not isinstance(try_to_load_from_cache(*file), str))
+    return sum(size for file, size in sizes.items() if not download.in_hub_cache(*file))
 
 
 def read_rit(path: Path | None, weights: str) -> tuple[RiT, dict[str, Any]]:

@@ -25,9 +25,8 @@ class Shards:
     def __init__(self, path: Path, options: dict[str, str], files: list[str]) -> None:
         """`files` are the shards at `path`, if it is local."""
         self.path = path
-        tars = [
-            file for file in files if file.lower().endswith(".tar")
-        ]  # parquet beside them only describes them
+        # Parquet files beside tars only describe them.
+        tars = [file for file in files if file.lower().endswith(".tar")]
         self.advice = f". {UNPACK}" if tars else ""
         require(find_spec("datasets"), f"reading {path} needs `pip install datasets`{self.advice}")
         import datasets

@@ -40,8 +40,8 @@ class State:
         """On the CPU, with names such as raw.labels, ema.labels and adam.labels.exp_avg."""
         tensors: dict[str, Tensor] = {}
         for name, net in {"raw": self.model, **self.averages}.items():
-            own = {key: value for key, value in net.state_dict().items() if key not in self.left_out(name)}
-            tensors |= {f"{name}.{key}": value for key, value in own.items()}
+            left_out = self.left_out(name)
+            tensors |= {f"{name}.{k}": value for k, value in net.state_dict().items() if k not in left_out}
         tensors |= {f"adam.{name}": value for name, value in self.optimizer.tensors().items()}
         return {key: value.cpu() for key, value in tensors.items()}
 

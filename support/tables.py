@@ -99,8 +99,10 @@ class Table:
     def read(path: Path, files: list[Names]) -> "Table | None":
         """None unless it names some of the images, and says something about them."""
         rows = read_rows(path)
+        if not rows or len(rows[0]) < 2:
+            return None
         lookup = Lookup(files)
-        key = key_column(rows, lookup) if rows and len(rows[0]) > 1 else None
+        key = key_column(rows, lookup)
         if key is None:
             return None
         if lookup(rows[0][key]) is None and not re.search(r"\.\w{3,4}$", str(rows[0][key])):
