@@ -171,25 +171,31 @@ def coordinates(
     return x[:count]
 
 
-def blends(ends: Tensor, encoder: Encoder, decoder: Decoder) -> tuple[Tensor, Tensor, Tensor]:
-    """Frames between two images: blended as pixels, blended as features and decoded, and those features."""
-    weight = torch.linspace(0, 1, FRAMES)[:, None, None]
-    first, last = encoder(ends).cpu()
-    features = torch.lerp(first, last, weight)
-    pixels = torch.lerp(ends[0].float(), ends[1].float(), weight[..., None]).round().byte()
-    return pixels, decoder.pixels(features), features
+def blend(ends: Tensor) -> Tensor:
+    """FRAMES steps from the first of two images, or sets of features, to the second."""
+    weight = torch.linspace(0, 1, FRAMES).view(-1, *[1] * ends[0].ndim)
+    frames = torch.lerp(ends[0].float(), ends[1].float(), weight)
+    return frames if ends.is_floating_point() else frames.round().byte()
 
 
-def round_trip(ends: Tensor, encoder: Encoder, decoder: Decoder) -> Tensor:
-    """Both blends' error after encoding and decoding, and the features' cosine: (3, FRAMES)."""
+def round_trip(ends: Tensor, encoder: Encoder, decoder: Decoder) -> dict[str, Tensor]:
+    """For each frame between two images, what it loses when it is encoded and decoded."""
 
     def error(frames: Tensor, again: Tensor) -> Tensor:
         return ((decoder.pixels(again).float() - frames) / 255).square().mean(dim=(1, 2, 3))
 
-    pixel_blend, feature_blend, features = blends(ends, encoder, decoder)
+    features = blend(encoder(ends).cpu())
+    feature_blend = decoder.pixels(features)
     again = encoder(feature_blend).cpu()
-    cosine = torch.cosine_similarity(again[:, 1:].flatten(1), features[:, 1:].flatten(1))
-    return torch.stack([error(pixel_blend, encoder(pixel_blend)), error(feature_blend, again), cosine])
+    pixel_blend = blend(ends)
+    # Not in the paper. A decoded picture loses less on a second trip, so a fair rival has the same two ends.
+    fair_blend = blend(feature_blend[[0, -1]])
+    return {
+        "pixel_mse": error(pixel_blend, encoder(pixel_blend)),
+        "decoded_pixel_mse": error(fair_blend, encoder(fair_blend)),
+        "feature_mse": error(feature_blend, again),
+        "cosine": torch.cosine_similarity(again[:, 1:].flatten(1), features[:, 1:].flatten(1)),
+    }
 
 
 def choose_pairs(images: Images, count: int, size: int) -> tuple[list[Tensor], list[Tensor]]:
@@ -226,10 +232,9 @@ def interpolate(
             bar.update()
     rows = []
     for ends in across:
-        pixel_blend, feature_blend, _ = blends(ends, encoder, decoder)
-        rows += [("pixels", pixel_blend), ("features", feature_blend)]
+        rows += [("pixels", blend(ends)), ("features", decoder.pixels(blend(encoder(ends).cpu())))]
     save_sheet(figure, rows)
-    curves = dict(zip(("pixel_mse", "feature_mse", "cosine"), torch.stack(trips).mean(dim=0), strict=True))
+    curves = {key: torch.stack([trip[key] for trip in trips]).mean(dim=0) for key in trips[0]}
     means = {key: curve.mean().item() for key, curve in curves.items()}
     return means | {"curves": {key: curve.tolist() for key, curve in curves.items()}}
 

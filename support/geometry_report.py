@@ -54,9 +54,11 @@ def draw(
         axes[2].set(xlabel="t", ylabel="condition number")
         axes[0].legend()
         if round_trip:
-            for kind, style in (("pixel", "k--"), ("feature", "k-")):
+            for kind, style in (("pixel", "k:"), ("decoded_pixel", "k--"), ("feature", "k-")):
                 errors = round_trip["curves"][f"{kind}_mse"]
-                axes[3].plot(np.linspace(0, 1, len(errors)), errors, style, label=f"{kind} blend")
+                axes[3].plot(
+                    np.linspace(0, 1, len(errors)), errors, style, label=f"{kind.replace('_', ' ')} blend"
+                )
             axes[3].set(xlabel="position between two images", ylabel="round-trip MSE", ylim=0)
             axes[3].legend()
     with plot(out / "figure2.png") as (axis,):

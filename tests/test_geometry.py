@@ -70,6 +70,10 @@ def test_the_script_measures_each_space_and_interpolates(pipeline, capsys):
     assert all(Path(f"out/geometry/figure{n}.png").is_file() for n in (1, 2, 3))
     curves = json.loads(Path("out/geometry/geometry.json").read_text())["interpolation"]["curves"]
     assert len(curves["cosine"]) == 11
+    fair, features = curves["decoded_pixel_mse"], curves["feature_mse"]
+    assert (
+        fair[::10] == pytest.approx(features[::10], rel=1e-3) and fair[5] != features[5]
+    )  # equal at the ends
     assert (
         result["interpolation"]["pixel_mse"] > result["interpolation"]["feature_mse"]
     )  # a barely fitted decoder
