@@ -48,7 +48,7 @@ LOG_EVERY = 50
 # Fine-tuning takes the first flags from its source. Both kinds hold for a run's life.
 INHERITED = ("model", "prediction", "cls", "standardize", "label_std")
 RECIPE = ("init_from", "tune", "batch", "seed", "optimizer", "decay", "schedule", "shift", "cls_weight")
-FIXED = INHERITED + RECIPE
+FIXED = (*INHERITED, *RECIPE, "held_out")
 
 
 @dataclass
@@ -81,6 +81,8 @@ class Config:
     decay: bool = False
     """Lower the learning rate to zero over the second half. The paper holds it constant."""
     seed: int = 0
+    held_out: int | None = None
+    """Keep at least this many images out of training, up to half. Default: about one in 50."""
     save_every: int = 1000
     save_minutes: float = 15
     """Also save when this long has passed since the last save."""
@@ -259,7 +261,7 @@ def preview(state: State, bf16: bool, indices: Sequence[int], labels: list[int],
 
 def check(config: Config) -> None:
     require_at_least(1, config, "steps", "epochs", "micro_batch", "save_every", "keep_every", "eval_every")
-    require_at_least(0, config, "seed", "guidance", "cls_weight")
+    require_at_least(0, config, "seed", "held_out", "guidance", "cls_weight")
     require_at_least(1e-9, config, "lr", "shift", "label_std", "save_minutes")
     require_at_least(WORLD, config, "batch")
     tracking.require_extra(config.wandb)
@@ -294,7 +296,7 @@ def main(config: Config) -> dict[str, Any]:
     start = start.to(device)
     start.model.checkpoint_activations = config.checkpoint_activations
 
-    data = resume.data_of(stored, cache)
+    data = resume.data_of(stored, cache, config.held_out)
     rows, held_out = split(cache, data["cache_id"], data["least_held_out"])
     micro_batch = config.micro_batch or job.micro_batch(start.spec.shape)
     micro_batch = min(micro_batch, math.ceil(config.batch / WORLD))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +12,14 @@ from torch import Tensor
 
 import flow
 import sample
-from encode import Encoder
-from fid import Moments, frechet
+from fid import Moments, extractor, frechet
 from model import SIZES, RiT, Shape
-from support import checkpoint, devices, errors, pretrained, released
+from support import checkpoint, devices, errors, files, released
 from support.checkpoint import Spec
 from support.images import Images, spread
 
 FASHION_TEST = Path(__file__).resolve().parents[1] / "assets/fashion-test.npz"
+RESNET = "resnet18.a1_in1k"  # no loss uses it
 CONVERGED = sample.Settings(solver="midpoint", steps=64, schedule="cosine")
 # GeoRK2 without geometry.
 LINEAR: dict[str, float] = {"project": 0, "correction": 0, "damping": 1, "rollback": 0}
@@ -64,27 +65,31 @@ def relative_error(x: Tensor, converged: Tensor) -> float:
     return ((x - converged).flatten(1).norm(dim=1) / converged.flatten(1).norm(dim=1)).mean().item()
 
 
-class Judge:
-    """A Frechet distance to real images in a space that no loss used: ResNet-18 at the pictures' size."""
+def read_reference(path: Path, size: int) -> Tensor:
+    images = Images(path, need_labels=False)
+    pixels = images.read(spread(len(images), 10_000), size)[1]
+    errors.require(len(pixels) > 1, f"a distance needs at least 2 readable images, and {path} has fewer")
+    return pixels
 
-    def __init__(self, reference: Path, size: int, through: Sampler | None = None) -> None:
-        """With `through`, the real images are encoded and decoded first, so the decoder's blur cancels."""
-        self.device = devices.setup()
-        images = Images(reference)
-        self.net = pretrained.frozen("resnet18.a1_in1k").to(self.device)
-        pixels = images.read(spread(len(images), 10_000), size)[1]
-        if through:
-            encoder = Encoder(through.spec.encoder, size).to(self.device)
-            pixels = torch.cat(
-                [through.decoder.pixels(encoder(part)) for part in pixels.split(through.batch)]
-            )
-        self.real = self.moments(pixels)
+
+class Judge:
+    """A Frechet distance to real images, in one of fid.py's networks."""
+
+    def __init__(self, real: Tensor, features: str = RESNET) -> None:
+        self.size = real.shape[1]
+        self.extract = extractor(features, self.size, None, devices.setup())
+        self.pixels = real
+        self.features = features
+        self.id = f"{features}-{files.fingerprint(real)}"
+
+    @cached_property
+    def real(self) -> tuple[Tensor, Tensor]:
+        return self.moments(self.pixels)
 
     def moments(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        sums = Moments(self.net.num_features)
-        for part in pixels.split(100):
-            image = part.to(self.device).permute(0, 3, 1, 2) / 255
-            sums.add(self.net(pretrained.normalize(image, self.net)))
+        features = torch.cat([self.extract(part)["pool"] for part in pixels.split(50)])
+        sums = Moments(features.shape[1])
+        sums.add(features)
         return sums.result()
 
     def __call__(self, pixels: Tensor) -> float:

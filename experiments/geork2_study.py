@@ -26,6 +26,7 @@ from common import (
     Sampler,
     clock,
     mean_std,
+    read_reference,
     relative_error,
     report,
     synthetic,
@@ -78,7 +79,7 @@ VARIANTS = {
 
 
 def ablation(sampler: Sampler, config: Config) -> list[dict[str, Any]]:
-    judge = Judge(config.reference, sampler.spec.size)
+    judge = Judge(read_reference(config.reference, sampler.spec.size))
     rows = {name: {"variant": name} for name in VARIANTS}
     for label, guidance in (("unguided", 1.0), ("guided", None)):
         seeds = range(config.seeds)

@@ -11,7 +11,17 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from common import CONVERGED, FASHION_TEST, LINEAR, REUSE, Judge, Sampler, relative_error, report
+from common import (
+    CONVERGED,
+    FASHION_TEST,
+    LINEAR,
+    REUSE,
+    Judge,
+    Sampler,
+    read_reference,
+    relative_error,
+    report,
+)
 
 import sample
 from support import cli, errors
@@ -72,7 +82,7 @@ def main(config: Config) -> dict[str, Any]:
         sample.Settings(schedule=schedule, guidance=config.guidance).check()
     sampler = Sampler(config.ckpt)
     rows = list[dict[str, Any]]()
-    judge = Judge(config.reference, sampler.spec.size)
+    judge = Judge(read_reference(config.reference, sampler.spec.size))
     converged = sampler.draw(replace(CONVERGED, guidance=config.guidance), config.num)[0]
     for schedule in config.schedules:
         cli.say(schedule)

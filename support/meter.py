@@ -1,6 +1,7 @@
 """The values that a training step logs."""
 
-from collections import defaultdict
+import time
+from collections import defaultdict, deque
 from collections.abc import Iterable
 
 import torch
@@ -19,9 +20,11 @@ class Meter:
         self.device = device
         self.current: dict[str, list[Tensor]] = defaultdict(list)
         self.steps: list[dict[str, Tensor]] = []
+        self.ends: deque[float] = deque(maxlen=1000)  # of the last steps, by the host's clock
         for values in earlier:
             self.add(1, **values)
             self.end_step()
+        self.ends.clear()
 
     def add(self, share: float = 1, **values: Tensor | float) -> None:
         for name, value in values.items():
@@ -30,6 +33,7 @@ class Meter:
     def end_step(self) -> None:
         self.steps.append({name: torch.stack(parts).sum() for name, parts in self.current.items()})
         self.current.clear()
+        self.ends.append(time.perf_counter())
 
     def table(self) -> tuple[list[str], Tensor]:
         """The names, and this process's values, (steps, names)."""

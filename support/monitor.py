@@ -160,6 +160,8 @@ class Monitor:
 
     def finish(self) -> dict[str, float]:
         """The last pictures, and the run's result."""
+        if len(self.meter.ends) > 1:  # the median leaves out compiling, saves and previews
+            say(f"{1000 * np.median(np.diff(self.meter.ends)):.1f} ms a step")
         self.show()
         if self.tracker:
             self.tracker.finish()

@@ -11,9 +11,13 @@ from support.cli import say
 ROOT = Path(__file__).resolve().parents[1]
 
 
+def sources(root: Path) -> list[Path]:
+    return sorted([*root.glob("[!.]*.py"), *root.glob("support/**/[!.]*.py")])  # editors' locks are hidden
+
+
 def current() -> dict[str, Any]:
     """`source` tells any two edits apart. The others are None outside a git checkout."""
-    files = sorted([*ROOT.glob("[!.]*.py"), *ROOT.glob("support/[!.]*.py")])  # editors' locks are hidden
+    files = sources(ROOT)
     source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:8]
     code: dict[str, Any] = {"source": source, "commit": None, "edited": None}
     with suppress(OSError, subprocess.CalledProcessError):

@@ -82,12 +82,13 @@ def reopen(config: Any, fixed: Iterable[str], cache: Cache) -> Checkpoint:
     return Checkpoint(RiT(spec.shape), spec, load_stats(config.out), config.out / decoders.FILE)
 
 
-def data_of(stored: dict[str, Any], cache: Cache) -> dict[str, Any]:
+def data_of(stored: dict[str, Any], cache: Cache, held_out: int | None) -> dict[str, Any]:
     """Which images a run trains on. It keeps them, and its split, for life."""
     identity = stored.get("cache_id", cache.info["id"])
     if identity != cache.info["id"]:
         say(f"{cache.folder} has gained images, which this run leaves out. A new one can --init-from it")
-    least = stored.get("least_held_out", 0) if stored else spare(len(cache))
+    wanted = spare(len(cache)) if held_out is None else held_out
+    least = stored.get("least_held_out", 0) if stored else wanted
     return {"cache_id": identity, "cache_folder": cache.folder.resolve(), "least_held_out": least}
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 import flow
 from support.batches import Batches, noise_like
@@ -44,7 +45,7 @@ class FixedLoss:
         cache = self.batches.cache
         formula = flow.flow_loss if as_trained else papers_loss
         cls_weight = (self.trained_cls_weight if as_trained else CLS_WEIGHT) * state.spec.shape.cls
-        rows = np.resize(rows, draws)
+        rows = np.resize(rows[spread(len(rows), draws)], draws)
         u = (torch.from_numpy(np.random.default_rng(0).permutation(draws)) + 0.5) / draws
         times = torch.sigmoid(-torch.special.ndtri(u) - math.log(state.spec.shift)).clamp(1e-3, 1 - 1e-3)
         summed = 0.0
@@ -68,14 +69,16 @@ class Guard:
 
     def __init__(self, loss: FixedLoss) -> None:
         self.loss = loss
-        self.rows = loss.batches.rows[spread(len(loss.batches.rows), GUARD_DRAWS)]
         self.nets = [loss.state.model, loss.state.averages["ema"]]
-        self.untrained = self.measure(lambda z, t, y: torch.zeros_like(z))
+        # An untrained model outputs zeros, in whatever form a fork has given its output.
+        with self.nets[1].register_forward_hook(lambda _, __, output: tree_map(torch.zeros_like, output)):
+            self.untrained = self.measure(self.nets[1])
         self.best = [self.measure(net) for net in self.nets]
 
     def measure(self, net: flow.Net) -> float:
         """Averaged over the processes, so that all decide alike."""
-        return total(torch.tensor(self.loss(net, self.rows, GUARD_DRAWS, as_trained=True))).item() / WORLD
+        loss = self.loss(net, self.loss.batches.rows, GUARD_DRAWS, as_trained=True)
+        return total(torch.tensor(loss)).item() / WORLD
 
     def check(self) -> None:
         """Ruined means a loss that has risen by half, and is also nearer to no training than to its best."""
