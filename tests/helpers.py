@@ -74,6 +74,16 @@ def copy_checkout(folder):
         shutil.copy(path, folder)
 
 
+def commit_checkout(folder):
+    """A copy of the code, as a repository with one commit."""
+    copy_checkout(folder)
+    shutil.copytree(ROOT / "experiments", folder / "experiments")
+    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for arguments in (["init"], ["add", "*.py"], ["commit", "--no-gpg-sign", "-m", "start"]):
+        subprocess.run([*git, *arguments], check=True, capture_output=True, timeout=60)
+    return folder
+
+
 def random_vit(name):
     """A timm model with random weights, and a file of them as the hub would have it."""
     torch.manual_seed(0)

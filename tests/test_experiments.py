@@ -1,10 +1,8 @@
 """The demo and every experiment, at tiny size."""
 
 import shlex
-import shutil
 from pathlib import Path
 
-import ablations
 import agreement
 import attention
 import bench
@@ -20,8 +18,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import demo
 import train
-from support.checkpoint import STATE
-from support.errors import UserError
 from support.images import Images
 
 
@@ -71,46 +67,6 @@ def test_geork2_study(pipeline):
     assert all(np.isfinite(float(row["mean"])) for row in table("out/geork2/geometry.md"))
     call(geork2_study, "--cost-of", "nano")
     assert table("out/geork2/cost-nano.md")[0]["part"] == "the blocks, 20 real passes"
-
-
-def test_ablations_resume(pipeline, monkeypatch):
-    flags = (
-        "--cache",
-        pipeline / "cache",
-        "--reference",
-        pipeline / "photos",
-        "--seeds",
-        1,
-        "--num",
-        4,
-        "--steps",
-        2,
-    )
-    first = call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 2")
-    assert len(first) == 8 and first["v-prediction"] != first["default"]
-    with monkeypatch.context() as patch:
-        patch.setattr(ablations, "Sampler", None)
-        assert call(ablations, *flags, "--recipe=--model nano --batch 2 --steps 2 --micro-batch 1") == first
-    longer = "--recipe=--model nano --batch 2 --steps 3"
-    with pytest.raises(UserError, match="another --steps"):
-        call(ablations, *flags, longer)
-    Path("out/ablations/default-seed0", STATE).unlink()  # new weights must not get the old scores
-    monkeypatch.setattr(ablations, "ABLATIONS", {"default": ""})
-    assert call(ablations, *flags, longer)["default"] != first["default"]
-
-
-def test_ablations_check_their_inputs_before_training(pipeline):
-    shutil.copytree(pipeline / "cache", "bare", ignore=shutil.ignore_patterns("decoder.*", "*.png"))
-    cache, reference = ("--cache", pipeline / "cache"), ("--reference", pipeline / "photos")
-    for cause, flags in {
-        "needs --reference": cache,
-        "found no images": (*cache, "--reference", "bare"),
-        "not dinov2-b": (*cache, *reference, "--base-cache", pipeline / "cache"),
-        "has no decoder": ("--cache", "bare", *reference),
-    }.items():
-        with pytest.raises(UserError, match=cause):
-            call(ablations, *flags)
-    assert not Path("out").exists()
 
 
 def test_attention_maps_are_the_weights_that_the_model_uses(monkeypatch):

@@ -1,0 +1,159 @@
+import json
+import shutil
+from pathlib import Path
+
+import ablations
+import compare
+import numpy as np
+import pytest
+import scipy
+import trials
+from helpers import call, commit_checkout, make_photos
+
+import encode
+import sample
+import train
+from support import batches, provenance
+from support.cache import Cache, pixel_hashes
+from support.errors import UserError
+
+RECIPE = "--recipe=--model nano --batch 2"
+
+
+@pytest.fixture
+def tiny(pipeline):
+    judge = "--features", "resnet18.a1_in1k"
+    return "--cache", pipeline / "cache", RECIPE, "--sampling=--steps 1", "--num", 3, "--steps", 2, *judge
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The scripts run in this process, to spare their start-up. A step takes a millisecond an image."""
+    calls = []
+
+    def launch(self, script, flags, out):
+        calls.append(script.stem)
+        return call({"train": train, "sample": sample}[script.stem], *flags, "--out", out)
+
+    monkeypatch.setattr(trials.Launcher, "launch", launch)
+    monkeypatch.setattr(trials.Trial, "step_seconds", lambda self: int(self.flag("--batch")) / 1000)
+    return calls
+
+
+def flags_of(run):
+    return json.loads((run / "run.json").read_text())["training"]
+
+
+def test_the_uncertainty_is_students_interval_for_pairs():
+    baseline, variant = [300, 340, 280, 310], [270, 322, 240, 290]
+    interval = scipy.stats.ttest_rel(variant, baseline).confidence_interval()
+    result = compare.verdict(baseline, variant)
+    assert result["change"] - result["uncertainty"] == pytest.approx(interval.low)
+    assert result["change"] + result["uncertainty"] == pytest.approx(interval.high)
+    assert (result["verdict"], compare.verdict(variant, baseline)["verdict"]) == ("better", "worse")
+
+
+def test_noise_seldom_gets_a_verdict():
+    draws = np.random.default_rng(0).normal(300, 10, (1000, 2, 3))
+    assert np.mean([compare.verdict(*pair)["verdict"] != "within noise" for pair in draws]) < 0.06
+    assert compare.verdict([300, 340, 280], [299, 339, 279])["verdict"] == "within noise"
+    assert compare.verdict([300], [100])["verdict"] == "within noise"
+
+
+def test_an_edit_is_judged_against_a_revision_and_never_by_an_old_result(tiny, monkeypatch, at_call):
+    root = commit_checkout(Path("fork").absolute())
+    monkeypatch.setattr(provenance, "ROOT", root)
+    flow = (root / "flow.py").read_text()
+    (root / "flow.py").write_text(flow.replace("error.square()", "0.5 * error.square()"))
+    flags = *tiny, "--against", "HEAD", "--seeds", 1, "--jobs", 1
+    first = call(compare, *flags)
+    results = first["baseline"], first["variants"]["working tree"]
+    whole, half = (json.loads((result["runs"][0] / "result.json").read_text()) for result in results)
+    assert half["loss"] == pytest.approx(whole["loss"] / 2, rel=0.01)
+    assert half["validation_loss"] == pytest.approx(whole["validation_loss"], rel=0.01)
+    assert results[0]["seconds"] > 0
+
+    launches = at_call(trials.Launcher, "launch", 0, None)
+    assert call(compare, *flags) == first and not launches
+    (root / "flow.py").write_text("raise ValueError('half an idea')")
+    with pytest.raises(UserError, match="train.py failed: ValueError: half an idea"):
+        call(compare, *flags)
+    assert len(launches) == 1
+
+    (root / "flow.py").write_text(flow)
+    (root / "decode.py").write_text("")
+    with pytest.raises(UserError, match="decode.py would not run"):
+        call(compare, *flags)
+
+
+def test_seeds_are_paired_and_time_can_be_equal(tiny, launched):
+    variants = "$x^$ | y=--batch 1 --seed 10", "euler=| --solver euler"
+    result = call(compare, *tiny, "--seeds", 2, "--jobs", 1, "--equal", "time", "--variants", *variants)
+    small, euler = result["variants"].values()
+    assert (result["baseline"]["steps"], small["steps"]) == (2, 4)
+    assert [flags_of(run)["seed"] for run in result["baseline"]["runs"] + small["runs"]] == [0, 1, 10, 11]
+    assert euler["runs"] == result["baseline"]["runs"] and launched.count("sample") == 6
+    assert Path("out/compare/curves.png").is_file() and Path("out/compare/grids.png").is_file()
+
+
+def test_a_variant_that_diverges_is_worse(tiny, launched, monkeypatch):
+    launch = trials.Launcher.launch
+
+    def diverging(self, script, flags, out):
+        if "--lr" in flags:
+            raise trials.Diverged("blew up")
+        return launch(self, script, flags, out)
+
+    monkeypatch.setattr(trials.Launcher, "launch", diverging)
+    flags = *tiny, "--seeds", 1, "--jobs", 1, "--variants", "wild=--lr 100"
+    assert call(compare, *flags)["variants"] == {"wild": {"verdict": "worse", "diverged": True}}
+    with pytest.raises(UserError, match="blew up"):  # there is nothing to compare with
+        call(compare, *flags, f"{RECIPE} --lr 100")
+
+
+def test_the_launcher_recognises_trains_own_message_of_divergence(cache):
+    flags = "--cache", str(cache), "--model", "nano", "--batch", "2", "--steps", "3", "--lr", "1e9"
+    with pytest.raises(trials.Diverged):
+        trials.Launcher(1, 1).launch(Path(train.__file__), flags, Path("runs/wild"))
+
+
+@pytest.mark.slow
+def test_the_reference_is_what_training_leaves_out(monkeypatch):
+    photos = make_photos(Path("photos"), {"a": 12, "b": 12})
+    (photos / "a/000.png").write_bytes(b"damaged")  # so that rows and images are numbered differently
+    call(encode, "--images", photos, "--size", 16, "--no-flip")
+    cache, seen, choose = Cache(Path("cache")), set(), batches.Batches.choose
+    monkeypatch.setattr(batches.Batches, "choose", lambda *a: seen.update(choose(*a)) or choose(*a))
+    call(train, "--model", "nano", "--batch", 23, "--steps", 2, "--held-out", 6)
+    reference = pixel_hashes(compare.held_out_pixels(cache, 6))
+    assert len(reference) == 6 and set(reference) == set(np.delete(cache.hashes, list(seen)))
+    shutil.rmtree(photos / "a")
+    with pytest.raises(UserError, match="has changed since"):
+        compare.held_out_pixels(cache, 6)
+
+
+def test_every_ablation_runs(tiny, launched):
+    variants = call(ablations, *tiny, "--seeds", 1, "--jobs", 1)["variants"]
+    assert len(variants) == len(ablations.ABLATIONS) == launched.count("train")  # one shares the baseline's
+    assert variants["v-prediction"]["change"] != 0
+
+
+def test_bad_input_is_refused_before_training(tiny, pipeline):
+    shutil.copytree(pipeline / "cache", "bare", ignore=shutil.ignore_patterns("decoder.*", "*.png"))
+    one = "--variants", "a="
+    for cause, flags in {
+        "give --against": (),
+        "NAME=FLAGS": ("--variants", "muon"),
+        "is taken": ("--variants", "baseline=--decay"),
+        "cannot read the flags": ("--variants", "a=--init-from 'x"),
+        "unknown model": ("--variants", "a=--model tiny"),
+        "is not one of": ("--variants", "a=| --solver magic"),
+        "set it with --num": ("--variants", "a=| --num 9"),
+        "Fit it with decode.py": ("--variants", "a=--cache bare"),
+        "found no images": (*one, "--reference", "bare"),
+        "a loss uses dinov2-s": (*one, "--features", "dinov2-s"),
+        "--against no-such-commit": ("--against", "no-such-commit"),
+    }.items():
+        with pytest.raises(UserError, match=cause):
+            call(compare, *tiny, *flags)
+    assert not Path("out").exists()
