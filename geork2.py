@@ -1,9 +1,10 @@
 """GeoRK2: the midpoint rule at one network pass a step. A reconstruction; docs/geork2.md gives the reasons.
 
-Only a step's midpoint runs the blocks. Its first stage forecasts h, what the blocks add to the tokens, along
-the directions in which that picture's activations vary most.
+Only a step's midpoint runs the blocks. Its first stage forecasts h, what the blocks add to the tokens. The
+paper steers that forecast by a low-rank metric: the directions in which that picture's activations vary most.
+We measure no gain from it, so it is off by default. This is the paper's form:
 
-python sample.py --solver geork2
+python sample.py --solver geork2 --geork2 project 1 correction 0.1 damping 0.85 rollback 1.5
 """
 
 import math
@@ -30,12 +31,12 @@ ROLLBACK_WINDOW = 4
 @dataclass(frozen=True)
 class Settings:
     rank: int = 64  # r
-    project: int = 1  # 0 extrapolates in every direction
-    correction: float = 0.1  # lambda; 0 is off
-    damping: float = 0.85  # rho; 1 is off, and 0 reuses the last features unchanged
+    project: float = 0  # the share of the change outside the subspace that is dropped; the paper has 1
+    correction: float = 0  # lambda; the paper has 0.1
+    damping: float = 0.6  # rho; 1 is off, and 0 reuses the last features unchanged. The paper has 0.85
     average: float = 0.9  # beta; 0 is off
     refresh: int = 5  # real passes between updates of the subspace
-    rollback: float = 1.5  # alpha; 0 is off
+    rollback: float = 0  # alpha; the paper has 1.5
     warmup: int = 1  # steps whose two stages are both real
     interval: int = 1  # N; after the warm-up, every N-th midpoint is real
 
@@ -118,7 +119,7 @@ class History:
         if self.count:
             slope = (h - self.h) / (t - self.t)
             miss = self.forecast(t) - h
-            self.direction = slope @ self.basis @ self.basis.mT if s.project else slope
+            self.direction = self.steer(slope) if s.project else slope
             if self.count > 1:  # only now has a forecast had a slope, to miss or to turn away from
                 self.spiked = self.is_spike((slope - self.slope) * (t - self.t))
                 if s.correction:  # times the smallest kept eigenvalue, so the gain is at most lambda
@@ -130,6 +131,10 @@ class History:
         self.t = t
         self.h = h
         self.count = self.count + 1
+
+    def steer(self, slope: Tensor) -> Tensor:
+        """Eq. 6's projection, in part or in full."""
+        return torch.lerp(slope, slope @ self.basis @ self.basis.mT, self.settings.project)
 
     def update_metric(self, activations: Sequence[Tensor]) -> None:
         s = self.settings

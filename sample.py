@@ -62,6 +62,12 @@ def adams(velocity: Velocity, z: Tensor, times: Sequence[float]) -> Tensor:
     return z
 
 
+def offset_grid(u: Tensor, early: float, late: float) -> Tensor:
+    """Even steps in log((t + early) / (1 + late - t)), which is finite at both ends, unlike the log-SNR."""
+    ratio = (early / (1 + late)) ** (1 - u) * ((1 + early) / late) ** u
+    return (ratio * (1 + late) - early) / (1 + ratio)
+
+
 SOLVERS = {"heun": heun, "euler": euler, "midpoint": midpoint, "adams": adams}
 SCHEDULES: dict[str, Callable[[Tensor, float], Tensor]] = {  # Table 9, with u = i / steps
     "time_shift": flow.time_shift,
@@ -70,6 +76,7 @@ SCHEDULES: dict[str, Callable[[Tensor, float], Tensor]] = {  # Table 9, with u =
     "logsnr_uniform": lambda u, shift: torch.sigmoid((2 * u - 1) * math.log(999)),
     "edm": lambda u, shift: 1 / (1 + ((1 - u) * 80 ** (1 / 7) + u * 0.002 ** (1 / 7)) ** 7),
     "power2": lambda u, shift: u**2,
+    "logsnr_offset": lambda u, shift: offset_grid(u, 0.01, 0.5),  # ours
 }
 
 
@@ -137,8 +144,8 @@ class Settings:
     """Default: 25, or 11 with geork2."""
     solver: str = "heun"
     """heun, euler, midpoint, adams or geork2."""
-    schedule: str = "time_shift"
-    """The time grid: time_shift, uniform, cosine, logsnr_uniform, edm or power2."""
+    schedule: str | None = None
+    """time_shift (the default), uniform, cosine, logsnr_uniform, edm, power2, or logsnr_offset (geork2's)."""
     guidance: float | None = None
     """1 is none. Default: the checkpoint's, which is 3.7 for RiT-XL."""
     cls_guidance: float | None = None
@@ -159,7 +166,7 @@ class Settings:
     def check(self) -> None:
         require_at_least(1, self, "num", "steps", "batch")
         require_at_least(0, self, "seed", "guidance", "cls_guidance")
-        for name, options in ((self.solver, [*SOLVERS, "geork2"]), (self.schedule, list(SCHEDULES))):
+        for name, options in ((self.solver, [*SOLVERS, "geork2"]), (self.grid(), list(SCHEDULES))):
             require(name in options, f"'{name}' is not one of {', '.join(options)}")
         for low, high in (self.interval, self.cls_interval or self.interval):
             require(0 <= low < high <= 1, f"a guidance interval needs 0 <= low < high <= 1, not {low} {high}")
@@ -167,6 +174,9 @@ class Settings:
 
     def step_count(self) -> int:
         return self.steps or (11 if self.solver == "geork2" else 25)
+
+    def grid(self) -> str:
+        return self.schedule or ("logsnr_offset" if self.solver == "geork2" else "time_shift")
 
     def scales(self, default: float) -> tuple[Scale, Scale]:
         """For the patches, and for [CLS]."""
@@ -180,7 +190,7 @@ def generate(
     model: RiT, spec: Spec, z: Tensor, y: Tensor, settings: Settings, start: float = 0.0
 ) -> tuple[Tensor, int]:
     """Carry z from time `start` to standardised features. Also returns the network passes a picture."""
-    times = time_grid(settings.schedule, settings.step_count(), spec.shift, start)
+    times = time_grid(settings.grid(), settings.step_count(), spec.shift, start)
     rows = []
 
     def counted(z: Tensor, t: Tensor, y: Tensor) -> Tensor:
@@ -251,6 +261,7 @@ def main(config: Config) -> dict[str, Any]:
         decoder=config.decoder or loaded.decoder,
         num=len(labels),
         steps=config.step_count(),
+        schedule=config.grid(),
         guidance=patch_scale.strength,
         cls_guidance=cls_scale.strength,
         bf16=config.bf16 and devices.has_bf16(device),

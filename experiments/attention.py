@@ -18,7 +18,6 @@ import sample
 from model import Attention, RiT
 from support import classes, cli, errors
 from support.figures import plot
-from support.images import spread
 
 TIMES = (0.1, 0.4, 0.7, 0.95)
 
@@ -67,7 +66,7 @@ def main(config: Config) -> dict[str, Any]:
     x, _ = sample.generate(model, spec, noise, y, sample.Settings(steps=10))
     maps = cls_attention(model, torch.lerp(noise, x, t[:, None, None]), t, y.expand(len(t)))
     picture = sampler.pixels(x)[0]
-    blocks = spread(spec.shape.depth, 7).tolist()
+    blocks = torch.linspace(0, spec.shape.depth - 1, min(spec.shape.depth, 8)).round().long().tolist()
     with plot(config.out, len(blocks), 1 + 2 * len(TIMES), panel=(1.15, 1.2)) as axes:
         for row, (block, strip) in enumerate(zip(blocks, axes.reshape(len(blocks), -1), strict=True)):
             strip[0].imshow(picture.numpy())
@@ -78,7 +77,7 @@ def main(config: Config) -> dict[str, Any]:
             for axis, weights, title in zip(strip[1:], maps[block].flatten(0, 1), titles, strict=True):
                 axis.imshow(weights.numpy(), vmin=0, cmap="magma")
                 axis.set_title(title if row == 0 else "", fontsize=8)
-                axis.set_xlabel(f"max {weights.max():.2f}", fontsize=7, labelpad=1)
+                axis.set_xlabel(f"max {weights.max():.3f}", fontsize=7, labelpad=1)
             for axis in strip:
                 axis.set(xticks=[], yticks=[])
     return {"figure": config.out, "mean_patch_to_cls": maps[:, 1].mean(dim=(1, 2, 3)).tolist()}

@@ -221,8 +221,6 @@ def picture(
             net, spec, z, y, replace(settings, solver="euler", steps=1, guidance=guidance, interval=(0, 1))
         )
     pixels(z)
-    if settings.solver == "geork2":  # and the linear algebra's first call
-        sample.generate(net, spec, z, y, replace(settings, steps=1, guidance=1))
     start = clock()
     x, passes = sample.generate(net, spec, z, y, settings)
     pixels(x)
@@ -258,7 +256,7 @@ CASES: dict[str, tuple[Callable[..., dict[str, float]], tuple[str, ...]]] = {
     "reader": (reader, ("eager",)),
     "decoder": (decoder, ("eager",)),
     "picture, Heun 25": (partial(picture, settings=sample.Settings()), ("baseline", "default")),
-    "picture, GeoRK2 11": (partial(picture, settings=sample.Settings(solver="geork2")), ("default",)),
+    "picture, GeoRK2": (partial(picture, settings=sample.Settings(solver="geork2")), ("default",)),
     "geometry": (geometry, ("eager",)),
     "neighbours": (neighbours, ("eager",)),
 }

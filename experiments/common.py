@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -21,9 +21,8 @@ from support.images import Images, spread
 FASHION_TEST = Path(__file__).resolve().parents[1] / "assets/fashion-test.npz"
 RESNET = "resnet18.a1_in1k"  # no loss uses it
 CONVERGED = sample.Settings(solver="midpoint", steps=64, schedule="cosine")
-# GeoRK2 without geometry.
-LINEAR: dict[str, float] = {"project": 0, "correction": 0, "damping": 1, "rollback": 0}
-REUSE = LINEAR | {"damping": 0}
+# GeoRK2 as a straight line through the last two passes, and nothing else.
+LINEAR: dict[str, float] = {"damping": 1}
 
 
 def clock() -> float:
@@ -61,10 +60,6 @@ class Sampler:
         return torch.cat([self.decoder.pixels(part) for part in raw.split(self.batch)])
 
 
-def relative_error(x: Tensor, converged: Tensor) -> float:
-    return ((x - converged).flatten(1).norm(dim=1) / converged.flatten(1).norm(dim=1)).mean().item()
-
-
 def read_reference(path: Path, size: int) -> Tensor:
     images = Images(path, need_labels=False)
     pixels = images.read(spread(len(images), 10_000), size)[1]
@@ -94,6 +89,41 @@ class Judge:
 
     def __call__(self, pixels: Tensor) -> float:
         return frechet(*self.moments(pixels), *self.real)
+
+
+@dataclass
+class StudyConfig:
+    ckpt: str | None = None
+    reference: Path = FASHION_TEST
+    """Real images of the kind that the checkpoint draws."""
+    features: str = RESNET
+    """The network in which they are compared, as in fid.py."""
+    num: int = 100
+    """Trajectories."""
+    seed: int = 0
+
+
+class Study:
+    """Trajectories whose converged ends are known, to measure solvers against."""
+
+    def __init__(self, config: StudyConfig, guidance: float | None) -> None:
+        errors.require_at_least(2, config, "num")
+        errors.require_at_least(0, config, "seed")
+        self.config = config
+        self.guidance = guidance
+        self.sampler = Sampler(config.ckpt)
+        self.judge = Judge(read_reference(config.reference, self.sampler.spec.size), config.features)
+        self.converged = self.draw(CONVERGED)[0]
+
+    def draw(self, settings: sample.Settings) -> tuple[Tensor, int, float]:
+        return self.sampler.draw(replace(settings, guidance=self.guidance), self.config.num, self.config.seed)
+
+    def errors(self, x: Tensor) -> Tensor:
+        """Each trajectory's relative distance from its converged end."""
+        return (x - self.converged).flatten(1).norm(dim=1) / self.converged.flatten(1).norm(dim=1)
+
+    def distance(self, x: Tensor) -> float:
+        return self.judge(self.sampler.pixels(x))
 
 
 def mean_std(values: Sequence[float], digits: int = 3) -> str:

@@ -92,8 +92,8 @@ def held_out_pixels(cache: Cache, count: int) -> Tensor:
         images = Images.of_cache(cache.info)
     except UserError as error:
         raise UserError(f"{error}. Put the cache's images back. Or: {advice.lower()}") from error
-    indices = cache.image_indices()[rows]
-    found, pixels = cache.find(images.read(indices[indices < len(images)], cache.size)[1])
+    encoded = np.delete(np.arange(len(images)), images.indices_of(cache.info["skipped"]))
+    found, pixels = cache.find(images.read(encoded[rows[rows < len(encoded)]], cache.size)[1])
     pixels = pixels[np.isin(cache.hashes[found], cache.hashes[rows]).tolist()]
     require(len(pixels) >= 0.8 * len(rows), f"{images.path} has changed since it was encoded. {advice}")
     return pixels

@@ -1,13 +1,10 @@
-"""GeoRK2's appendix on any checkpoint: the ablation and sweeps (B), the geometry (C), time and memory (D).
+"""Our GeoRK2 against Heun and its best plain rival, each form of its geometry, and what it costs.
 
 python experiments/geork2_study.py --ckpt out/demo/run
 python experiments/geork2_study.py --cost-of xl
 """
 
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -17,188 +14,156 @@ import torch
 from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from common import (
-    CONVERGED,
-    FASHION_TEST,
-    LINEAR,
-    REUSE,
-    Judge,
-    Sampler,
-    clock,
-    mean_std,
-    read_reference,
-    relative_error,
-    report,
-    synthetic,
-)
+from common import LINEAR, Study, StudyConfig, clock, report, synthetic
 
 import geork2
 import sample
 from model import RiT
-from support import cli, devices, errors
+from support import cli, devices
 from support.checkpoint import Spec
+
+GEORK2 = sample.Settings(solver="geork2")
+ADAMS = sample.Settings(solver="adams", schedule="logsnr_offset")
 
 
 @dataclass
-class Config:
-    ckpt: str | None = None
-    reference: Path = FASHION_TEST
-    """Real images of the kind that the checkpoint draws."""
-    num: int = 30
-    """Trajectories for each seed."""
-    seeds: int = 3
+class Config(StudyConfig):
+    steps: tuple[int, ...] = (7, 11)
     cost_of: str | None = None
     """Measure only time and memory, on random weights of this size at 256 pixels."""
     out: Path = Path("out/geork2")
 
 
-def variant(steps: int | None = None, schedule: str = "time_shift", **options: float) -> sample.Settings:
-    return sample.Settings(solver="geork2", steps=steps, schedule=schedule, geork2=options)
+class Inside(geork2.History):
+    """The projection's opposite: the change inside the subspace is damped."""
+
+    def steer(self, slope: Tensor) -> Tensor:
+        return slope - self.settings.project * slope @ self.basis @ self.basis.mT
 
 
-VARIANTS = {
-    "Heun, 25 steps": sample.Settings(),
-    "feature reuse": replace(variant(), geork2=REUSE),
-    "linear forecast": replace(variant(), geork2=LINEAR),
-    "+ damping": variant(project=0, correction=0, rollback=0),
-    "+ projection": variant(correction=0, average=0, rollback=0),
-    "+ metric corrector": variant(average=0, rollback=0),
-    "+ metric average": variant(rollback=0),
-    "+ rollback (GeoRK2)": variant(),
-    "r = 32": variant(rank=32),
-    "r = 128": variant(rank=128),
-    "ρ = 0.5": variant(damping=0.5),
-    "ρ = 0.95": variant(damping=0.95),
-    "λ = 0.02": variant(correction=0.02),
-    "λ = 0.2": variant(correction=0.2),
-    "warm-up 4, 8 steps": variant(8, warmup=4),
-    "N = 2, 21 steps": variant(21, interval=2),
-    "power2 grid, 8 steps": variant(8, "power2"),
-    "Heun, 25 steps, edm grid": sample.Settings(schedule="edm"),
+class Weighted(geork2.History):
+    """The stronger a direction, the more of its change is kept."""
+
+    def steer(self, slope: Tensor) -> Tensor:
+        weights = self.values / (self.values + self.values[:, :1])
+        return torch.lerp(
+            slope, (slope @ self.basis * weights[:, None]) @ self.basis.mT, self.settings.project
+        )
+
+
+class Unsteered(geork2.History):
+    def steer(self, slope: Tensor) -> Tensor:
+        return slope
+
+
+class Leaning(geork2.Forecaster):
+    """Inside the subspace, the step itself leans from its midpoint's pass towards the one before."""
+
+    sign = 1
+
+    def run_blocks(self, tokens: Tensor, condition: Tensor, y: Tensor, branches: list[Any]) -> Tensor:
+        before = [branch.h if branch.count else None for branch in branches]
+        output = super().run_blocks(tokens, condition, y, branches)
+        for branch, h, rows in zip(branches, before, output.split(self.batch), strict=True):
+            if h is not None:
+                rows += self.sign * branch.settings.project * (h - branch.h) @ branch.basis @ branch.basis.mT
+        return output
+
+
+class Overshooting(Leaning):
+    sign = -1
+
+
+FORMS: dict[str, tuple[dict[str, float], dict[str, Any]]] = {  # settings, and what to replace in geork2.py
+    "outside dropped": ({"project": 1}, {}),
+    "outside damped": ({"project": 0.1}, {}),
+    "inside damped": ({"project": 0.1}, {"History": Inside}),
+    "weighted by eigenvalue": ({"project": 0.1}, {"History": Weighted}),
+    "step weight lower inside": ({"project": 0.03}, {"History": Unsteered, "Forecaster": Leaning}),
+    "step weight higher inside": ({"project": 0.03}, {"History": Unsteered, "Forecaster": Overshooting}),
+    "metric corrector": ({"correction": 0.1}, {}),
+    "rollback": ({"rollback": 1.5}, {}),
 }
 
 
-def ablation(sampler: Sampler, config: Config) -> list[dict[str, Any]]:
-    judge = Judge(read_reference(config.reference, sampler.spec.size))
-    rows = {name: {"variant": name} for name in VARIANTS}
-    for label, guidance in (("unguided", 1.0), ("guided", None)):
-        seeds = range(config.seeds)
-        converged = [
-            sampler.draw(replace(CONVERGED, guidance=guidance), config.num, seed)[0] for seed in seeds
-        ]
-        for name, settings in VARIANTS.items():
-            drawn = [sampler.draw(replace(settings, guidance=guidance), config.num, seed) for seed in seeds]
-            errors = [relative_error(x, exact) for (x, _, _), exact in zip(drawn, converged, strict=True)]
-            rows[name][f"error, {label} (passes)"] = f"{mean_std(errors)} ({drawn[0][1]})"
-            if guidance is None:  # over all seeds' pictures together
-                rows[name]["Fréchet, guided"] = (
-                    f"{judge(sampler.pixels(torch.cat([x for x, _, _ in drawn]))):.1f}"
-                )
-    floor = {"variant": "converged", "Fréchet, guided": f"{judge(sampler.pixels(torch.cat(converged))):.1f}"}
-    return [*rows.values(), floor]
+def rivals(study: Study, steps: tuple[int, ...]) -> list[dict[str, Any]]:
+    solvers = {"Heun, 25 steps": sample.Settings()}
+    for count in steps:
+        solvers[f"GeoRK2, {count} steps"] = replace(GEORK2, steps=count)
+        solvers[f"linear forecast, {count} steps"] = replace(GEORK2, steps=count, geork2=LINEAR)
+        solvers[f"Adams, {count + 1} steps"] = replace(ADAMS, steps=count + 1)
+    rows = []
+    for name, settings in solvers.items():
+        x, passes, seconds = study.draw(settings)
+        errors = study.errors(x)
+        rows.append(
+            {
+                "solver": name,
+                "passes": passes,
+                "error": f"{errors.mean():.3f} ± {margin(errors):.3f}",
+                "median": f"{errors.median():.3f}",
+                "Fréchet": f"{study.distance(x):.1f}",
+                "ms": f"{1e3 * seconds:.1f}",
+            }
+        )
+    return [*rows, {"solver": "converged", "Fréchet": f"{study.distance(study.converged):.1f}"}]
 
 
-def geometry(sampler: Sampler, config: Config) -> list[dict[str, Any]]:
-    """The appendix does not define its measures, so each name here says what is computed."""
-    seen: dict[str, list[Tensor]] = defaultdict(list)
-    layers = sorted(geork2.metric_layers(sampler.spec.shape.depth))
-    observe = geork2.History.observe
+def margin(values: Tensor) -> float:
+    """Of their mean: two standard errors."""
+    return 2 * values.std().item() / len(values) ** 0.5
 
-    def traced(self: geork2.History, t: float, h: Tensor, activations: Sequence[Tensor]) -> None:
-        before = dict(vars(self))
-        if self.count > 1:
-            miss = (self.forecast(t) - h).flatten(1).norm(dim=1) / h.flatten(1).norm(dim=1)
-            seen["drift: relative miss of the forecast at the next real pass"].append(miss)
-        observe(self, t, h, activations)
-        for layer, tokens in zip(layers, activations, strict=True):
-            values = torch.linalg.eigvalsh(geork2.covariance([tokens]).cpu())
-            share = values[:, -self.basis.shape[-1] :].sum(dim=1) / values.sum(dim=1)
-            seen[f"spectral energy of block {layer + 1} in its top r"].append(share)
-        if self.count > 2:
-            inside = self.direction.square().sum(dim=(1, 2)) / self.slope.square().sum(dim=(1, 2))
-            seen["share of the features' change inside the subspace"].append(inside)
-            turn = torch.cosine_similarity(self.direction.flatten(1), before["direction"].flatten(1))
-            seen["curvature: turn between successive projected changes, radians"].append(
-                turn.clamp(-1, 1).acos()
-            )
-            seen["rollback rate"].append(self.spiked.float())
-            if self.basis is not before["basis"]:
-                cosines = torch.linalg.svdvals((self.basis.mT @ before["basis"]).cpu()).clamp(max=1)
-                seen["subspace angle at a refresh, degrees"].append(cosines.acos().rad2deg().mean(dim=1))
 
-    with patch.object(geork2.History, "observe", traced):
-        sampler.draw(variant(), config.num)
-    return [
-        {"measure": name, "mean": f"{torch.cat(values).mean():.3f}"} for name, values in sorted(seen.items())
-    ]
+def forms(study: Study, steps: tuple[int, ...]) -> list[dict[str, Any]]:
+    """Each form's change of the error, trajectory by trajectory, from forecasting without geometry."""
+    rows = {name: {"form": name} for name in FORMS}
+    for count in steps:
+        plain = study.errors(study.draw(replace(GEORK2, steps=count))[0])
+        for name, (options, parts) in FORMS.items():
+            with patch.dict(vars(geork2), parts):
+                x = study.draw(replace(GEORK2, steps=count, geork2=options))[0]
+            change = (study.errors(x) - plain) / plain.mean()
+            rows[name][f"{count} steps"] = f"{change.mean():+.1%} ± {margin(change):.1%}"
+    return list(rows.values())
 
 
 def cost(model: RiT, spec: Spec, batch: int) -> list[dict[str, Any]]:
-    """Where one guided GeoRK2 run spends its time, and what it keeps between passes."""
-    spent: dict[str, float] = defaultdict(float)
-    histories: set[geork2.History] = set()
-
-    def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*args: Any) -> Any:
-            if name == "observe":
-                histories.add(args[0])
+    """The time of a guided run that is not in the blocks."""
+    z = sample.initial_noise(range(batch), spec.shape, 0).to(model.labels.device)
+    y = z.new_zeros(batch).long()
+    marks: list[float] = []
+    rows = []
+    geometry: dict[str, float] = {"project": 1, "correction": 0.1}
+    sample.generate(model, spec, z, y, replace(GEORK2, steps=2, geork2=geometry))  # warm-up
+    with (
+        model.blocks[0].register_forward_pre_hook(lambda *_: marks.append(-clock())),
+        model.blocks[-1].register_forward_hook(lambda *_: marks.append(clock())),
+    ):
+        for name, options in (("without geometry", {}), ("with geometry", geometry)):
+            marks.clear()
             start = clock()
-            result = function(*args)
-            spent[name] += clock() - start
-            return result
-
-        return wrapper
-
-    device = model.labels.device
-    z = sample.initial_noise(range(batch), spec.shape, 0).to(device)
-    y = torch.zeros(batch, device=device).long()
-    sample.generate(model, spec, z, y, variant(1))  # warm-up
-    parts = (
-        (geork2, "covariance"),
-        (geork2, "top_eigenpairs"),
-        (geork2.History, "observe"),
-        (geork2.Forecaster, "run_blocks"),
-    )
-    with ExitStack() as stack:
-        for owner, name in parts:
-            stack.enter_context(patch.object(owner, name, timed(name, getattr(owner, name))))
-        _, passes = timed("all", sample.generate)(model, spec, z, y, variant())
-    blocks = spent["run_blocks"] - spent["observe"]
-    times = {
-        f"the blocks, {passes} real passes": blocks,
-        "covariance": spent["covariance"],
-        "subspace iteration": spent["top_eigenpairs"],
-        "average, projection, corrector, rollback": spent["observe"]
-        - spent["covariance"]
-        - spent["top_eigenpairs"],
-        "forecasts, and every stage's embedding and head": spent["all"] - spent["run_blocks"],
-        "all that is not the blocks": spent["all"] - blocks,
-    }
-    kept = sum(
-        value.nbytes for history in histories for value in vars(history).values() if torch.is_tensor(value)
-    )
-    rows = [
-        {"part": name, "cost": f"{s:.3f} s", "of the blocks' time": f"{s / blocks:.1%}"}
-        for name, s in times.items()
-    ]
-    return [*rows, {"part": "state for each picture, both branches", "cost": f"{kept / batch / 1e6:.1f} MB"}]
+            _, passes = sample.generate(model, spec, z, y, replace(GEORK2, geork2=options))
+            extra = (clock() - start) / sum(marks) - 1
+            rows.append(
+                {"form": name, "passes": passes, "blocks": f"{sum(marks):.3f} s", "the rest": f"{extra:.1%}"}
+            )
+    return rows
 
 
 def main(config: Config) -> dict[str, Any]:
-    errors.require_at_least(2, config, "num")
-    errors.require_at_least(1, config, "seeds")
+    for count in config.steps:
+        replace(GEORK2, steps=count).check()
     if config.cost_of:
         device = devices.setup()
         model, spec = synthetic(config.cost_of, 16, device)
         report(
-            config.out / f"cost-{config.cost_of}.md",
-            cost(model, spec, 32 if device.type == "cuda" else 1),
+            config.out / f"cost-{config.cost_of}.md", cost(model, spec, 32 if device.type == "cuda" else 1)
         )
-    else:
-        sampler = Sampler(config.ckpt)
-        report(config.out / "ablation.md", ablation(sampler, config))
-        report(config.out / "geometry.md", geometry(sampler, config))
-        report(config.out / "cost.md", cost(sampler.model, sampler.spec, 16))
+        return {"out": config.out}
+    for name, guidance in (("unguided", 1), ("guided", None)):
+        study = Study(config, guidance)
+        report(config.out / f"rivals-{name}.md", rivals(study, config.steps))
+        report(config.out / f"forms-{name}.md", forms(study, config.steps))
     return {"out": config.out}
 
 

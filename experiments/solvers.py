@@ -12,14 +12,9 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import (
-    CONVERGED,
-    FASHION_TEST,
     LINEAR,
-    REUSE,
-    Judge,
-    Sampler,
-    read_reference,
-    relative_error,
+    Study,
+    StudyConfig,
     report,
 )
 
@@ -32,20 +27,15 @@ RIVALS = {  # the solver, and its steps for a budget of velocity evaluations
     "euler": (sample.Settings(solver="euler"), lambda budget: budget),
     "midpoint": (sample.Settings(solver="midpoint"), lambda budget: budget // 2),
     "adams": (sample.Settings(solver="adams"), lambda budget: budget),
-    "feature reuse": (sample.Settings(solver="geork2", geork2=REUSE), lambda budget: budget - 1),
     "linear forecast": (sample.Settings(solver="geork2", geork2=LINEAR), lambda budget: budget - 1),
     "geork2": (sample.Settings(solver="geork2"), lambda budget: budget - 1),
 }
 
 
 @dataclass
-class Config:
-    ckpt: str | None = None
-    reference: Path = FASHION_TEST
-    """Real images of the kind that the checkpoint draws."""
-    num: int = 100
+class Config(StudyConfig):
     guidance: float | None = None
-    budgets: tuple[int, ...] = (6, 12, 20)
+    budgets: tuple[int, ...] = (5, 10, 25)
     """Velocity evaluations. Heun also runs its default of 25 steps."""
     schedules: tuple[str, ...] = tuple(sample.SCHEDULES)
     out: Path = Path("out/solvers")
@@ -76,20 +66,16 @@ def draw(rows: list[dict[str, Any]], converged: float, config: Config) -> None:
 
 
 def main(config: Config) -> dict[str, Any]:
-    errors.require_at_least(2, config, "num")
     errors.require(min(config.budgets, default=0) >= 2, "--budgets must each be at least 2")
     for schedule in config.schedules:
         sample.Settings(schedule=schedule, guidance=config.guidance).check()
-    sampler = Sampler(config.ckpt)
+    study = Study(config, config.guidance)
     rows = list[dict[str, Any]]()
-    judge = Judge(read_reference(config.reference, sampler.spec.size))
-    converged = sampler.draw(replace(CONVERGED, guidance=config.guidance), config.num)[0]
     for schedule in config.schedules:
         cli.say(schedule)
         for name, (base, steps_for) in RIVALS.items():
             for steps in [*map(steps_for, config.budgets), *([25] if name == "heun" else [])]:
-                settings = replace(base, steps=steps, schedule=schedule, guidance=config.guidance)
-                x, passes, seconds = sampler.draw(settings, config.num)
+                x, passes, seconds = study.draw(replace(base, steps=steps, schedule=schedule))
                 cost = {
                     "grid": schedule,
                     "solver": name,
@@ -97,10 +83,10 @@ def main(config: Config) -> dict[str, Any]:
                     "passes": passes,
                     "ms": round(1e3 * seconds, 1),
                 }
-                error = relative_error(x, converged)
-                distance = judge(sampler.pixels(x))
+                error = study.errors(x).mean().item()
+                distance = study.distance(x)
                 rows.append(cost | {"error": round(error, 4), "frechet": round(distance, 2)})
-    floor = judge(sampler.pixels(converged))
+    floor = study.distance(study.converged)
     report(config.out / "solvers.md", rows)
     draw(rows, floor, config)
     return {"converged_frechet": floor, "rows": len(rows), "out": config.out}

@@ -62,12 +62,8 @@ class Cache:
         missing_then = self.info.get("earlier", {}).get(identity)
         if missing_then is None or not set(self.info["missing"]) <= set(missing_then):
             return np.arange(0)
-        return np.flatnonzero(~np.isin(self.image_indices(), missing_then))
-
-    def image_indices(self) -> np.ndarray:
-        """Each row's place among the source's images, of which the unreadable ones have no row."""
-        missing = self.info.get("missing", [])
-        return np.delete(np.arange(len(self) + len(missing)), missing)
+        images = np.delete(np.arange(len(self) + len(self.info["missing"])), self.info["missing"])
+        return np.flatnonzero(~np.isin(images, missing_then))
 
     def find(self, pixels: Tensor) -> tuple[np.ndarray, Tensor]:
         """The row and the pixels of each of these crops that the cache holds. Identical crops count once."""

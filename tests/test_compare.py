@@ -16,6 +16,7 @@ import train
 from support import batches, provenance
 from support.cache import Cache, pixel_hashes
 from support.errors import UserError
+from support.monitor import Monitor
 
 RECIPE = "--recipe=--model nano --batch 2"
 
@@ -36,6 +37,8 @@ def launched(monkeypatch):
         return call({"train": train, "sample": sample}[script.stem], *flags, "--out", out)
 
     monkeypatch.setattr(trials.Launcher, "launch", launch)
+    monkeypatch.setattr(Monitor, "finish", lambda self: self.last)  # nothing here needs its pictures
+    monkeypatch.setattr(trials.ThreadPoolExecutor, "map", staticmethod(map))  # train.py needs the main thread
     monkeypatch.setattr(trials.Trial, "step_seconds", lambda self: int(self.flag("--batch")) / 1000)
     return calls
 
@@ -87,7 +90,7 @@ def test_an_edit_is_judged_against_a_revision_and_never_by_an_old_result(tiny, m
 
 
 def test_seeds_are_paired_and_time_can_be_equal(tiny, launched):
-    variants = "$x^$ | y=--batch 1 --seed 10", "euler=| --solver euler"
+    variants = "$x^$ y=--batch 1 --seed 10", "euler=| --solver euler"
     result = call(compare, *tiny, "--seeds", 2, "--jobs", 1, "--equal", "time", "--variants", *variants)
     small, euler = result["variants"].values()
     assert (result["baseline"]["steps"], small["steps"]) == (2, 4)

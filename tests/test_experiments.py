@@ -1,11 +1,15 @@
 """The demo and every experiment, at tiny size."""
 
 import shlex
+from dataclasses import replace
 from pathlib import Path
+from unittest.mock import patch
 
 import agreement
 import attention
 import bench
+import common
+import geork2_paper
 import geork2_study
 import numpy as np
 import pytest
@@ -17,7 +21,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import demo
+import geork2
+import sample
 import train
+from support.checkpoint import Spec
 from support.images import Images
 
 
@@ -54,19 +61,40 @@ def test_solver_study(pipeline):
     flags = "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2
     call(solvers, *flags, "--budgets", 4, 12, "--schedules", "uniform")
     rows = table("out/solvers/solvers.md")
-    assert len({row["solver"] for row in rows}) == 7 and Path("out/solvers/solvers.png").is_file()
+    assert len({row["solver"] for row in rows}) == 6 and Path("out/solvers/solvers.png").is_file()
     coarse, fine = (float(row["error"]) for row in rows if row["solver"] == "euler")
     assert fine < coarse
 
 
 def test_geork2_study(pipeline):
     call(
-        geork2_study, "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2, "--seeds", 1
+        geork2_study, "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2, "--steps", 3
     )
-    assert table("out/geork2/ablation.md")[0]["error, unguided (passes)"].endswith("(49)")
-    assert all(np.isfinite(float(row["mean"])) for row in table("out/geork2/geometry.md"))
+    assert [row["passes"] for row in table("out/geork2/rivals-unguided.md")[:4]] == ["49", "4", "4", "4"]
+    assert len(table("out/geork2/forms-guided.md")) == len(geork2_study.FORMS)
     call(geork2_study, "--cost-of", "nano")
-    assert table("out/geork2/cost-nano.md")[0]["part"] == "the blocks, 20 real passes"
+    assert all(float(row["the rest"][:-1]) > 0 for row in table("out/geork2/cost-nano.md"))
+
+
+def test_every_form_of_the_geometry_acts_in_its_own_way():
+    model, ends = random_model(), set()
+    spec, z = Spec(model.shape, [], "", 64, 4.9), sample.initial_noise([0], model.shape, 0)
+    for options, parts in [({}, {}), *geork2_study.FORMS.values()]:
+        settings = sample.Settings(solver="geork2", geork2=options | {"rank": 8}, guidance=1, bf16=False)
+        with patch.dict(vars(geork2), parts):
+            ends.add(sample.generate(model, spec, z, torch.tensor([0]), settings)[0].numpy().tobytes())
+    assert len(ends) == 1 + len(geork2_study.FORMS)
+
+
+def test_the_appendix_is_measured_at_equal_passes(pipeline, monkeypatch):
+    monkeypatch.setattr(geork2_paper, "ROWS", {"paper": geork2_paper.PAPER})
+    flags = "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2, "--passes", 4
+    out = call(geork2_paper, *flags)["out"]
+    assert len(table(out / "ablation.md")[0]) == 5 and (out / "paths.png").is_file()
+    assert table(out / "spectrum.md")[0]["energy in the top 64"] == "100.0%"  # of four patches
+    sampler = common.Sampler(str(pipeline / "run"))
+    variants = [replace(geork2_paper.variant({}, interval, 6), guidance=1) for interval in (1, 2, 3, 5)]
+    assert [sampler.draw(variant, 1)[1] for variant in variants] == [6] * 4
 
 
 def test_attention_maps_are_the_weights_that_the_model_uses(monkeypatch):
@@ -102,5 +130,5 @@ def test_the_benchmark_runs(monkeypatch):
     assert [row["passes"] for row in rows] == ["98", "81"]
     monkeypatch.setattr(bench, "matmul_rate", lambda device, bf16: 1e9)
     config = bench.Config(train_model="nano", sample_model="nano", grid=2, repeats=1)
-    for name in ("train", "forward", "reader", "decoder", "picture, GeoRK2 11"):
+    for name in ("train", "forward", "reader", "decoder", "picture, GeoRK2"):
         assert float(bench.run_case(name, bench.CASES[name][1][0], config)["images/s"]) > 0

@@ -10,18 +10,24 @@ import sample
 from geork2 import History, Settings
 from support.checkpoint import Spec
 
-LINEAR = {"rank": 8, "damping": 1, "rollback": 0}
+PAPER = {"project": 1, "correction": 0.1, "damping": 0.85, "rollback": 1.5}
+LINEAR = PAPER | {"rank": 8, "damping": 1, "rollback": 0}
 
 
 def normal(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
-def generate(indices=(0, 1, 2), solver="geork2", steps=10, guidance=2.0, **options):
+def generate(indices=(0, 1, 2), solver="geork2", steps=10, guidance=2.0, schedule="time_shift", **options):
     model, y, rows = random_model(), torch.tensor(indices) % 3, []
     model.blocks[0].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     config = sample.Settings(
-        solver=solver, steps=steps, guidance=guidance, geork2={"rank": 8} | options, bf16=False
+        solver=solver,
+        steps=steps,
+        schedule=schedule,
+        guidance=guidance,
+        geork2={"rank": 8} | PAPER | options,
+        bf16=False,
     )
     noise = sample.initial_noise(indices, model.shape, 0)
     z, passes = sample.generate(model, Spec(model.shape, [], "", 64, 4.9), noise, y, config)
@@ -29,7 +35,7 @@ def generate(indices=(0, 1, 2), solver="geork2", steps=10, guidance=2.0, **optio
     return z, passes
 
 
-@pytest.mark.parametrize("options", [{}, {"rank": 3}, LINEAR])
+@pytest.mark.parametrize("options", [{}, PAPER | {"rank": 3}, LINEAR])
 def test_second_order_on_a_known_solution(options):
     """The blocks supply all of dz/dt = 2 t z, whose solution is z(0) exp(t^2)."""
     model = SimpleNamespace(
@@ -76,10 +82,29 @@ def test_the_forecast_is_exact_for_linear_features_on_an_uneven_grid():
         history.observe(t, start + t * slope, [start + t * slope])
 
 
+def test_a_partial_projection_damps_only_what_lies_outside_the_subspace():
+    slope, tokens = normal(1, 20, 8), normal(1, 20, 8, seed=1) * (torch.arange(8) < 3)
+    history = History(Settings(rank=3, project=0.25, damping=1))
+    for t in range(2):
+        history.observe(t, t * slope, [tokens])
+    torch.testing.assert_close(history.forecast(2) - slope, slope * torch.tensor([1] * 3 + [0.75] * 5))
+
+
+def test_its_grid_is_even_in_the_offset_log_snr_and_is_its_default_alone():
+    t = torch.tensor(sample.time_grid(sample.Settings(solver="geork2").grid(), 9, 4.9))
+    gaps = ((t + 0.01) / (1.5 - t)).log().diff()
+    torch.testing.assert_close(gaps, gaps.mean().expand(9), rtol=1e-4, atol=0)
+    assert (
+        sample.Settings().grid()
+        == sample.Settings(solver="geork2", schedule="time_shift").grid()
+        == "time_shift"
+    )
+
+
 def test_the_corrector_shrinks_a_repeated_miss():
     curve, misses = normal(1, 20, 8), []
     for correction in (0, 0.5):
-        history = History(Settings(**LINEAR, correction=correction))
+        history = History(Settings(**LINEAR | {"correction": correction}))
         for t in range(3):
             history.observe(t, t**2 * curve, [curve])
         misses.append((history.forecast(3) - 9 * curve).norm())
@@ -87,7 +112,7 @@ def test_the_corrector_shrinks_a_repeated_miss():
 
 
 def test_a_spike_rolls_back_that_sample_alone():
-    curve, calm, spiked = normal(3, 20, 8), History(Settings()), History(Settings())
+    curve, calm, spiked = normal(3, 20, 8), History(Settings(**PAPER)), History(Settings(**PAPER))
     for t in range(9):
         h = (t + 0.01 * t**2) * curve
         calm.observe(t, h, [h])
@@ -124,13 +149,13 @@ def test_a_branch_that_starts_late_runs_for_real_on_its_own_label():
 def test_the_defaults_need_a_quarter_of_heun_25s_passes():
     for guidance in (1, 2):
         assert (
-            generate(steps=None, guidance=guidance)[1]
+            generate(steps=None, schedule=None, guidance=guidance)[1]
             <= generate(solver="heun", steps=25, guidance=guidance)[1] / 4
         )
 
 
 def test_the_state_does_not_grow_with_the_steps():
-    history, sizes = History(Settings()), []
+    history, sizes = History(Settings(**PAPER)), []
     for t in range(30):
         history.observe(t, normal(2, 20, 8, seed=t), [normal(2, 20, 8)])
         sizes.append(len(pickle.dumps(history)))
