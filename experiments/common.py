@@ -75,7 +75,7 @@ class Judge:
         self.extract = extractor(features, self.size, None, devices.setup())
         self.pixels = real
         self.features = features
-        self.id = f"{features}-{files.fingerprint(real)}"
+        self.id = files.fingerprint([*real, self.extract(real[:1])["pool"]])  # an edit may change the network
 
     @cached_property
     def real(self) -> tuple[Tensor, Tensor]:

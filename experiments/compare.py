@@ -7,6 +7,7 @@ python experiments/compare.py --cache out/flowers/cache --variants "muon=--optim
 import json
 import shlex
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -14,11 +15,11 @@ from typing import Any, Literal
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import numpy as np
-import scipy
 import tyro
-from common import RESNET, Judge, mean_std, read_reference, report
+from common import RESNET, Judge, read_reference, report
 from torch import Tensor
-from trials import Launcher, Trial, code_at, digest, freeze, read_code
+from trials import Diverged, Launcher, Trial, code_at, digest, freeze, read_code
+from verdicts import draw, summary, table, verdict
 
 import demo
 import sample
@@ -27,18 +28,14 @@ from support import batches, cli, decoders, files, provenance, released
 from support.cache import Cache
 from support.checkpoint import STATE
 from support.errors import UserError, require, require_at_least
-from support.figures import plot, save_sheet
-from support.images import Images, spread
+from support.images import Images
 from support.lock import exclusive
 
 BASELINE = "baseline"
-CONFIDENCE = 0.95
-LEAST_CHANGE = 0.02  # of the distance. A few pairs can agree closely on a change that no one could see
 LEAST_HELD_OUT = 4
 MOST_HELD_OUT = 500
-NOT_RUN = {"encode.py", "decode.py"}
+NOT_RUN = {"encode.py", "decode.py", "demo.py", "fid.py", "geometry.py", "nanorit.py"}
 PROBE_STEPS = 40
-SHOWN = 10
 
 
 @dataclass
@@ -51,9 +48,9 @@ class Config:
     variants: tuple[str, ...] = ()
     """Each is "NAME=FLAGS" with flags of train.py, or "NAME=FLAGS | FLAGS" with flags of sample.py too."""
     recipe: str = shlex.join(demo.RECIPE)
-    """Flags of train.py for all, written as --recipe='--model xs --batch 64'."""
+    """All runs' flags of train.py, in place of the default ones. Write --recipe='--model xs --batch 64'."""
     sampling: str = "--solver adams --steps 10 --batch 50"
-    """Flags of sample.py for all."""
+    """All runs' flags of sample.py, in place of the default ones."""
     steps: int = 400
     """Of training, unless the flags give a length."""
     equal: Literal["steps", "time"] = "steps"
@@ -69,18 +66,6 @@ class Config:
     """Runs at a time. They share the CPU's threads."""
     processes: int = 1
     """Start each run under torchrun with this many."""
-
-
-def verdict(baseline: list[float], variant: list[float]) -> dict[str, Any]:
-    """Student's interval for the mean change, seed by seed. Lower distances are better."""
-    changes = np.subtract(variant, baseline)
-    change = float(changes.mean())
-    if len(changes) == 1:
-        return {"verdict": "within noise", "change": change, "uncertainty": None}
-    student = scipy.stats.t.ppf((1 + CONFIDENCE) / 2, len(changes) - 1)
-    margin = max(student * scipy.stats.sem(changes), LEAST_CHANGE * np.mean(baseline))
-    word = "better" if change < -margin else "worse" if change > margin else "within noise"
-    return {"verdict": word, "change": change, "uncertainty": margin}
 
 
 def held_out_pixels(cache: Cache, count: int) -> Tensor:
@@ -121,18 +106,23 @@ def modified(*paths: Path) -> str:
     return digest([path.stat().st_mtime_ns for path in paths if path.is_file()])
 
 
-def trials_of(flags: str, code: Path, config: Config, held_out: int, steps: int | None = None) -> list[Trial]:
+def trials_of(
+    name: str, flags: str, code: Path, config: Config, held_out: int, steps: int | None = None
+) -> list[Trial]:
     """One for each seed. What can be refused now is, and not after the baseline has trained."""
     own_training, _, own_sampling = flags.partition("|")
     training = ["--cache", str(config.cache), *words(config.recipe), *words(own_training)]
     sampling = ["--num", str(config.num), *words(config.sampling), *words(own_sampling)]
-    asked = tyro.cli(train.Config, args=training, prog="train.py")
-    drawn = tyro.cli(sample.Config, args=sampling, prog="sample.py")
+    asked = tyro.cli(train.Config, args=training, prog=f"{name}: train.py (flags of sample.py go after a |)")
+    drawn = tyro.cli(sample.Config, args=sampling, prog=f"{name}: sample.py")
     train.check(asked)
     drawn.check()
     require(drawn.num == config.num, "the distance depends on the number of samples: set it with --num")
     require(asked.held_out is None, "every variant holds out the same images: leave --held-out out")
-    require(config.equal == "steps" or not asked.epochs, "--equal time needs --steps, not --epochs")
+    own_length = asked.epochs or asked.steps
+    require(
+        config.equal == "steps" or not own_length, "--equal time sets the lengths from compare.py's --steps"
+    )
     base = Cache(config.cache)
     cache = Cache(asked.cache)
     same = np.array_equal(cache.hashes, base.hashes) and np.array_equal(cache.labels, base.labels)
@@ -148,18 +138,24 @@ def trials_of(flags: str, code: Path, config: Config, held_out: int, steps: int 
     if held_out:
         training += ["--held-out", str(held_out)]
     source = [Path(asked.init_from), Path(asked.init_from, STATE)] if asked.init_from else []
-    inputs = cache.info["id"] + modified(*source)
-    seeds = [("--seed", str(asked.seed + offset)) for offset in range(config.seeds)]
-    return [Trial(code, (*training, *seed), (*sampling, *seed), inputs, modified(decoder)) for seed in seeds]
+    inputs = cache.info["id"] + files.fingerprint([cache.stats.mean]) + modified(*source)
+    trials = []
+    for seed in range(asked.seed, asked.seed + config.seeds):
+        seeded = (*training, "--seed", str(seed)), (*sampling, "--seed", str(seed + drawn.seed))
+        trials.append(Trial(name, code, *seeded, inputs, modified(decoder)))
+    return trials
 
 
 def check_edits(old: dict[str, bytes], new: dict[str, bytes], config: Config) -> None:
     changed = {name for name in old.keys() | new.keys() if old.get(name) != new.get(name)}
     cli.say(f"changed since {config.against}: {', '.join(sorted(changed)) or 'nothing'}")
     if unused := " and ".join(sorted(changed & NOT_RUN)):
-        advice = 'Make another cache with it, and pass --variants "NAME=--cache OTHER"'
-        require(changed - NOT_RUN or config.variants, f"the edit of {unused} would not run here. {advice}")
-        cli.say(f"the edit of {unused} acts only through a cache or decoder that it has made")
+        advice = 'To judge a new cache or decoder, pass --variants "NAME=--cache OTHER"'
+        require(
+            changed - NOT_RUN or config.variants,
+            f"only train.py and sample.py run, so the edit of {unused} would not. {advice}",
+        )
+        cli.say(f"only train.py and sample.py run, and not {unused}")
 
 
 def choose_judge(asked: str | None, trials: dict[str, list[Trial]]) -> str:
@@ -177,55 +173,6 @@ def measure(trial: Trial, judge: Judge) -> float:
     return json.loads(path.read_text())
 
 
-def draw(trials: dict[str, list[Trial]], distances: dict[str, list[float]], size: int, out: Path) -> None:
-    rows = []
-    for name, (first, *_) in trials.items():
-        images = Images(first.samples / "images")
-        rows.append((name, images.read(spread(len(images), SHOWN), size)[1]))
-    save_sheet(out / "grids.png", rows)
-    with plot(out / "curves.png", 1, 3, panel=(4, 3.2)) as axes:
-        for index, (name, seeds) in enumerate(trials.items()):
-            color = f"C{index}"
-            for trial in seeds:
-                for axis, key in zip(axes, ("loss", "validation_loss"), strict=False):
-                    points = [(record["step"], record[key]) for record in trial.metrics() if key in record]
-                    axis.plot(*zip(*points, strict=True), ".-", color=color, lw=0.8)
-            axes[2].plot(distances[name], [index] * len(seeds), "o", color=color)
-            axes[2].annotate(name, (min(distances[name]), index - 0.2), color=color, parse_math=False)
-        axes[0].set(xlabel="step", ylabel="the loss that was trained")
-        axes[1].set(xlabel="step", ylabel="the paper's loss on held-out images")
-        axes[2].set(xlabel="distance of each seed's samples", yticks=[], ylim=(len(trials) - 0.5, -0.8))
-
-
-def table(results: dict[str, dict[str, Any]]) -> list[dict[str, Any]]:
-    rows = []
-    for name, result in results.items():
-        row = {"variant": name.replace("|", r"\|")}
-        if "distances" in result:
-            row["steps"] = result["steps"]
-            row["training"] = f"{result['seconds']:.0f} s"
-            row["validation loss"] = f"{result['validation_loss']:.3f}" if result["validation_loss"] else ""
-            row["distance"] = mean_std(result["distances"], 1)
-        row["change"] = ""
-        if "change" in result:
-            row["change"] = f"{result['change']:+.1f} ± {result['uncertainty'] or np.inf:.1f}"
-        row["verdict"] = "worse: it diverged" if "diverged" in result else result.get("verdict", "")
-        rows.append(row)
-    return rows
-
-
-def summary(seeds: list[Trial], distances: list[float]) -> dict[str, Any]:
-    last = [trial.metrics()[-1] for trial in seeds]
-    losses = [record["validation_loss"] for record in last if "validation_loss" in record]
-    return {
-        "distances": distances,
-        "steps": last[0]["step"],
-        "seconds": last[0]["step"] * np.median([trial.step_seconds() for trial in seeds]),
-        "validation_loss": np.mean(losses) if losses else None,
-        "runs": [trial.run for trial in seeds],
-    }
-
-
 @exclusive("out")
 def main(config: Config) -> dict[str, Any]:
     require_at_least(1, config, "steps", "seeds", "jobs", "processes")
@@ -237,26 +184,29 @@ def main(config: Config) -> dict[str, Any]:
     old = code_at(config.against) if config.against else new
     if config.against:
         check_edits(old, new, config)
-    codes = {name: config.out / "code" / digest(old if name == BASELINE else new) for name in variants}
-    trials = {name: trials_of(flags, codes[name], config, held_out) for name, flags in variants.items()}
-    real = (
-        read_reference(config.reference, cache.size) if config.reference else held_out_pixels(cache, held_out)
-    )
+
+    def plan(name: str, steps: int | None = None) -> list[Trial]:
+        code = config.out / "code" / digest(old if name == BASELINE else new)
+        return trials_of(name, variants[name], code, config, held_out, steps)
+
+    trials = {name: plan(name) for name in variants}
+    if config.reference:
+        real = read_reference(config.reference, cache.size)
+    else:
+        real = held_out_pixels(cache, held_out)
     judge = Judge(real, choose_judge(config.features, trials))
     for code in (old, new):
         freeze(code, config.out / "code" / digest(code))
 
+    cli.say(f"all train with {config.recipe}\nall sample with {config.sampling}")
     launcher = Launcher(config.jobs, config.processes)
     if config.equal == "time":
-        probes = {
-            name: trials_of(variants[name], codes[name], config, held_out, PROBE_STEPS) for name in variants
-        }
-        budget = int(trials[BASELINE][0].flag("--steps")) * launcher.step_seconds(probes[BASELINE][0])
+        budget = config.steps * launcher.step_seconds(plan(BASELINE, PROBE_STEPS)[0])
         for name in list(variants)[1:]:
-            steps = max(round(budget / launcher.step_seconds(probes[name][0])), 1)
-            trials[name] = trials_of(variants[name], codes[name], config, held_out, steps)
-    failures = launcher.run(list(chain(*trials.values())), essential=trials[BASELINE])
-    diverged = [name for name, seeds in trials.items() if failures & {trial.run for trial in seeds}]
+            with suppress(Diverged):  # then it keeps the baseline's length
+                steps = budget / launcher.step_seconds(plan(name, PROBE_STEPS)[0])
+                trials[name] = plan(name, max(round(steps), 1))
+    diverged = launcher.run(list(chain(*trials.values())), essential=BASELINE)
     trials = {name: seeds for name, seeds in trials.items() if name not in diverged}
 
     cli.say(f"judging with {judge.features}")
@@ -264,7 +214,7 @@ def main(config: Config) -> dict[str, Any]:
     results = {name: summary(seeds, distances[name]) for name, seeds in trials.items()}
     for name in list(trials)[1:]:
         results[name] |= verdict(distances[BASELINE], distances[name])
-    results |= {name: {"verdict": "worse", "diverged": True} for name in diverged}
+    results |= {name: {"verdict": "worse", "diverged": True} for name in variants if name in diverged}
     draw(trials, distances, cache.size, config.out)
     report(config.out / "compare.md", table(results))
     cli.say(f"Open {config.out / 'grids.png'} and {config.out / 'curves.png'}")

@@ -9,12 +9,13 @@ import io
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tarfile
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 from threading import Lock
@@ -22,7 +23,7 @@ from typing import Any
 
 import torch
 
-from support import cli, files, provenance
+from support import cli, devices, files, provenance
 from support.errors import UserError, require
 from support.own_files import samples_record
 
@@ -61,6 +62,7 @@ def freeze(code: dict[str, bytes], folder: Path) -> None:
 class Trial:
     """One seed of one variant."""
 
+    name: str
     code: Path
     training: tuple[str, ...]
     sampling: tuple[str, ...]
@@ -84,7 +86,7 @@ class Trial:
 
     def step_seconds(self) -> float:
         log = self.run.with_suffix(".log").read_text(encoding="utf-8", errors="replace")
-        return float(["nan", *re.findall(r"([\d.]+) ms a step", log)][-1]) / 1000
+        return float(["0", *re.findall(r"([\d.]+) ms a step", log)][-1]) / 1000
 
 
 @dataclass
@@ -92,8 +94,8 @@ class Launcher:
     jobs: int
     processes: int
 
-    def run(self, trials: list[Trial], essential: list[Trial]) -> set[Path]:
-        """Train and sample them all. Returns the runs that diverged, which an essential one must not."""
+    def run(self, trials: list[Trial], essential: str) -> set[str]:
+        """Train and sample them all. Returns the variants that diverged, which the essential one must not."""
         diverged = set()
         locks = {trial.run: Lock() for trial in trials}  # variants that differ in sampling alone share a run
 
@@ -102,10 +104,11 @@ class Launcher:
                 with locks[trial.run]:
                     self.train(trial)
                     self.sample(trial)
-            except Diverged:
-                if trial in essential:
+            except Diverged as error:
+                if trial.name == essential:
                     raise
-                diverged.add(trial.run)
+                cli.say(str(error))
+                diverged.add(trial.name)
 
         with ThreadPoolExecutor(self.jobs) as pool, cli.progress("runs", len(trials)) as bar:
             for _ in pool.map(complete, trials):
@@ -113,20 +116,24 @@ class Launcher:
         return diverged
 
     def step_seconds(self, probe: Trial) -> float:
+        """Timed once for each way of sharing the machine, so that a resumed comparison keeps its lengths."""
+        probe = replace(probe, inputs=digest(probe.inputs, self, torch.get_num_threads(), devices.best()))
+        if not (probe.run / "result.json").exists():
+            shutil.rmtree(probe.run, ignore_errors=True)  # the rest of a stopped one would be too few steps
         self.train(probe)
         return probe.step_seconds()
 
     def train(self, trial: Trial) -> None:
         if not (trial.run / "result.json").exists():
-            files.write_json(
-                trial.run / "result.json", self.launch(trial.code / "train.py", trial.training, trial.run)
-            )
+            result = self.launch(trial.name, trial.code / "train.py", trial.training, trial.run)
+            files.write_json(trial.run / "result.json", result)
 
     def sample(self, trial: Trial) -> None:
         if not samples_record(trial.samples).get("complete"):
-            self.launch(trial.code / "sample.py", (*trial.sampling, "--ckpt", str(trial.run)), trial.samples)
+            flags = (*trial.sampling, "--ckpt", str(trial.run))
+            self.launch(trial.name, trial.code / "sample.py", flags, trial.samples)
 
-    def launch(self, script: Path, flags: tuple[str, ...], out: Path) -> dict[str, Any]:
+    def launch(self, name: str, script: Path, flags: tuple[str, ...], out: Path) -> dict[str, Any]:
         """The script's result. Its messages go to a log beside its folder."""
         torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={self.processes}", "--"]
         command = [
@@ -148,5 +155,5 @@ class Launcher:
             lines = log.read_bytes()[start:].decode(errors="replace").splitlines() or ["no message"]
             cause = next((line for line in lines if line.startswith("error: ")), lines[-1])
             error = Diverged if DIVERGED in cause else UserError
-            raise error(f"{script.name} failed: {cause.removeprefix('error: ')} (see {log})")
+            raise error(f"{name}: {script.name} failed: {cause.removeprefix('error: ')} (see {log})")
         return json.loads(done.stdout.splitlines()[-1])

@@ -7,13 +7,14 @@ import compare
 import numpy as np
 import pytest
 import scipy
+import torch
 import trials
 from helpers import call, commit_checkout, make_photos
 
 import encode
 import sample
 import train
-from support import batches, provenance
+from support import batches, pretrained, provenance
 from support.cache import Cache, pixel_hashes
 from support.errors import UserError
 from support.monitor import Monitor
@@ -32,7 +33,7 @@ def launched(monkeypatch):
     """The scripts run in this process, to spare their start-up. A step takes a millisecond an image."""
     calls = []
 
-    def launch(self, script, flags, out):
+    def launch(self, name, script, flags, out):
         calls.append(script.stem)
         return call({"train": train, "sample": sample}[script.stem], *flags, "--out", out)
 
@@ -79,17 +80,18 @@ def test_an_edit_is_judged_against_a_revision_and_never_by_an_old_result(tiny, m
     launches = at_call(trials.Launcher, "launch", 0, None)
     assert call(compare, *flags) == first and not launches
     (root / "flow.py").write_text("raise ValueError('half an idea')")
-    with pytest.raises(UserError, match="train.py failed: ValueError: half an idea"):
+    with pytest.raises(UserError, match="working tree: train.py failed: ValueError: half an idea"):
         call(compare, *flags)
     assert len(launches) == 1
 
     (root / "flow.py").write_text(flow)
     (root / "decode.py").write_text("")
-    with pytest.raises(UserError, match="decode.py would not run"):
+    with pytest.raises(UserError, match="decode.py would not"):
         call(compare, *flags)
 
 
-def test_seeds_are_paired_and_time_can_be_equal(tiny, launched):
+def test_seeds_are_paired_and_time_can_be_equal(tiny, launched, monkeypatch):
+    monkeypatch.setattr(compare, "PROBE_STEPS", 3)
     variants = "$x^$ y=--batch 1 --seed 10", "euler=| --solver euler"
     result = call(compare, *tiny, "--seeds", 2, "--jobs", 1, "--equal", "time", "--variants", *variants)
     small, euler = result["variants"].values()
@@ -99,17 +101,32 @@ def test_seeds_are_paired_and_time_can_be_equal(tiny, launched):
     assert Path("out/compare/curves.png").is_file() and Path("out/compare/grids.png").is_file()
 
 
+def test_no_score_outlives_its_judge_and_a_change_that_does_nothing_is_named(tiny, launched, monkeypatch):
+    before = call(compare, *tiny, "--seeds", 1, "--variants", "idle=")["baseline"]["distances"][0]
+    net = pretrained.pooled("resnet18.a1_in1k", None, torch.device("cpu"))
+    monkeypatch.setattr(pretrained, "pooled", lambda *a: lambda x: {"pool": 2 * net(x)["pool"]})
+    after = call(compare, *tiny, "--seeds", 1, "--variants", "idle=")
+    assert after["baseline"]["distances"][0] == pytest.approx(4 * before, rel=1e-3)
+    assert after["variants"]["idle"]["identical"] and "did not act" in Path(
+        "out/compare/compare.md"
+    ).read_text("utf-8")
+
+
 def test_a_variant_that_diverges_is_worse(tiny, launched, monkeypatch):
     launch = trials.Launcher.launch
 
-    def diverging(self, script, flags, out):
+    def diverging(self, name, script, flags, out):
         if "--lr" in flags:
             raise trials.Diverged("blew up")
-        return launch(self, script, flags, out)
+        return launch(self, name, script, flags, out)
 
     monkeypatch.setattr(trials.Launcher, "launch", diverging)
     flags = *tiny, "--seeds", 1, "--jobs", 1, "--variants", "wild=--lr 100"
-    assert call(compare, *flags)["variants"] == {"wild": {"verdict": "worse", "diverged": True}}
+    monkeypatch.setattr(compare, "PROBE_STEPS", 3)
+    for equal in ("steps", "time"):
+        assert call(compare, *flags, "--equal", equal)["variants"] == {
+            "wild": {"verdict": "worse", "diverged": True}
+        }
     with pytest.raises(UserError, match="blew up"):  # there is nothing to compare with
         call(compare, *flags, f"{RECIPE} --lr 100")
 
@@ -117,7 +134,7 @@ def test_a_variant_that_diverges_is_worse(tiny, launched, monkeypatch):
 def test_the_launcher_recognises_trains_own_message_of_divergence(cache):
     flags = "--cache", str(cache), "--model", "nano", "--batch", "2", "--steps", "3", "--lr", "1e9"
     with pytest.raises(trials.Diverged):
-        trials.Launcher(1, 1).launch(Path(train.__file__), flags, Path("runs/wild"))
+        trials.Launcher(1, 1).launch("wild", Path(train.__file__), flags, Path("runs/wild"))
 
 
 @pytest.mark.slow
