@@ -176,7 +176,8 @@ class Settings:
         return self.steps or (11 if self.solver == "geork2" else 25)
 
     def grid(self) -> str:
-        return self.schedule or ("logsnr_offset" if self.solver == "geork2" else "time_shift")
+        own = self.solver == "geork2" and self.step_count() >= 7  # with fewer, its forecasts overshoot there
+        return self.schedule or ("logsnr_offset" if own else "time_shift")
 
     def scales(self, default: float) -> tuple[Scale, Scale]:
         """For the patches, and for [CLS]."""

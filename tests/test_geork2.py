@@ -101,6 +101,13 @@ def test_its_grid_is_even_in_the_offset_log_snr_and_is_its_default_alone():
     )
 
 
+def test_very_few_steps_keep_the_papers_grid():
+    assert [sample.Settings(solver="geork2", steps=steps).grid() for steps in (6, 7)] == [
+        "time_shift",
+        "logsnr_offset",
+    ]
+
+
 def test_the_corrector_shrinks_a_repeated_miss():
     curve, misses = normal(1, 20, 8), []
     for correction in (0, 0.5):
