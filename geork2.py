@@ -2,7 +2,7 @@
 
 Only a step's midpoint runs the blocks. Its first stage forecasts h, what the blocks add to the tokens. The
 paper steers that forecast by a low-rank metric: the directions in which that picture's activations vary most.
-We measure no gain from it, so it is off by default. This is the paper's form:
+We measure no gain from it, so it is off by default. These are the paper's parts:
 
 python sample.py --solver geork2 --geork2 project 1 correction 0.1 damping 0.85 rollback 1.5
 """

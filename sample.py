@@ -141,11 +141,12 @@ class Settings:
     """Pictures in all. Default: 8 of each class, or one each of 16 classes if there are more.
     Write `--` after torchrun's own flags, or it takes this one for its --numa-binding."""
     steps: int | None = None
-    """Default: 25, or 11 with geork2."""
+    """Default: 25, or with geork2 what makes 12 passes, which is 11."""
     solver: str = "heun"
     """heun, euler, midpoint, adams or geork2."""
     schedule: str | None = None
-    """time_shift (the default), uniform, cosine, logsnr_uniform, edm, power2, or logsnr_offset (geork2's)."""
+    """time_shift, uniform, cosine, logsnr_uniform, edm, power2 or logsnr_offset. Default: the first, or the
+    last with geork2 from 7 steps."""
     guidance: float | None = None
     """1 is none. Default: the checkpoint's, which is 3.7 for RiT-XL."""
     cls_guidance: float | None = None
@@ -156,7 +157,7 @@ class Settings:
     coupled: bool = True
     """Start [CLS] from the mean of the patch noise."""
     geork2: dict[str, float] = field(default_factory=dict)
-    """That solver's settings as pairs, such as `rank 32 interval 2` (docs/geork2.md)."""
+    """That solver's settings as pairs, such as `damping 0.5 interval 2` (docs/geork2.md)."""
     seed: int = 0
     batch: int = 16
     """Pictures at a time in each process."""
@@ -171,12 +172,16 @@ class Settings:
         for low, high in (self.interval, self.cls_interval or self.interval):
             require(0 <= low < high <= 1, f"a guidance interval needs 0 <= low < high <= 1, not {low} {high}")
         require(self.solver == "geork2" or not self.geork2, "--geork2 settings need --solver geork2")
+        require(
+            1 <= self.geork2.get("interval", 1) < math.inf, "GeoRK2's interval must be a whole number from 1"
+        )
 
     def step_count(self) -> int:
-        return self.steps or (11 if self.solver == "geork2" else 25)
+        return self.steps or (1 + 10 * int(self.geork2.get("interval", 1)) if self.solver == "geork2" else 25)
 
     def grid(self) -> str:
-        own = self.solver == "geork2" and self.step_count() >= 7  # with fewer, its forecasts overshoot there
+        # With under 8 real passes, GeoRK2's forecasts overshoot on its own grid.
+        own = self.solver == "geork2" and self.step_count() > 6 * self.geork2.get("interval", 1)
         return self.schedule or ("logsnr_offset" if own else "time_shift")
 
     def scales(self, default: float) -> tuple[Scale, Scale]:

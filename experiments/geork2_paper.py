@@ -36,6 +36,7 @@ ROWS: dict[str, Options] = {
     "λ = 0.2": PAPER | {"correction": 0.2},
     "our defaults": {},
 }
+GRID = "logsnr_offset"
 TRACED = 10  # pictures, for the spectrum and the paths
 PATHS = 3  # that are drawn
 
@@ -50,7 +51,9 @@ class Config(StudyConfig):
 def variant(options: Options, interval: int, passes: int) -> sample.Settings:
     """The first step takes two passes, and after it every N-th takes one."""
     steps = 1 + interval * (passes - 2)
-    return sample.Settings(solver="geork2", steps=steps, geork2=options | {"interval": interval})
+    return sample.Settings(
+        solver="geork2", steps=steps, schedule=GRID, geork2=options | {"interval": interval}
+    )
 
 
 def ablation(study: Study, config: Config) -> list[dict[str, Any]]:
@@ -123,7 +126,7 @@ def main(config: Config) -> dict[str, Any]:
     sampler = study.sampler
     report(config.out / "ablation.md", ablation(study, config))
 
-    euler = sample.Settings(solver="euler", steps=config.passes, schedule="logsnr_offset")
+    euler = sample.Settings(solver="euler", steps=config.passes, schedule=GRID)
     runs = {
         "converged": replace(euler, solver="adams", steps=50),
         "Euler": euler,

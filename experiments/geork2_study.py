@@ -22,8 +22,8 @@ from model import RiT
 from support import cli, devices
 from support.checkpoint import Spec
 
-GEORK2 = sample.Settings(solver="geork2")
-ADAMS = sample.Settings(solver="adams", schedule="logsnr_offset")
+GEORK2 = sample.Settings(solver="geork2", schedule="logsnr_offset")
+ADAMS = replace(GEORK2, solver="adams")
 
 
 @dataclass

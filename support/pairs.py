@@ -12,7 +12,7 @@ from support.errors import UserError, require
 from support.images import Images, spread
 
 POOL_BYTES = 2**27  # of pixels in memory at once
-LEAST_STEPS_A_LOT = 100  # or a GPU would spend longer waiting for the next lot than fitting
+LEAST_ROUND = 400  # steps through all lots, or a GPU would spend its time reading a few of them again
 
 
 class Pairs:
@@ -29,7 +29,7 @@ class Pairs:
         capacity = max(POOL_BYTES // (3 * cache.size**2), 4)
         self.lots = math.ceil(len(self.images) / capacity)
         one_pass = math.ceil(len(self.images) / self.lots / batch)
-        self.steps_a_lot = max(one_pass, LEAST_STEPS_A_LOT)
+        self.steps_a_lot = max(one_pass, LEAST_ROUND // self.lots)
         self.load(0)
         self.require_most()
         held_out = spread(len(self.rows), min(len(self.rows) // 20 + 1, 256))

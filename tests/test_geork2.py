@@ -108,6 +108,12 @@ def test_very_few_steps_keep_the_papers_grid():
     ]
 
 
+@pytest.mark.parametrize("interval", [1, 2, 5])
+def test_an_interval_alone_does_not_cost_real_passes(interval):
+    assert generate(steps=None, schedule=None, guidance=1, interval=interval)[1] == 12
+    assert sample.Settings(solver="geork2", steps=11, geork2={"interval": 2}).grid() == "time_shift"
+
+
 def test_the_corrector_shrinks_a_repeated_miss():
     curve, misses = normal(1, 20, 8), []
     for correction in (0, 0.5):
