@@ -118,13 +118,13 @@ class History:
             self.update_metric(activations)
         if self.count:
             slope = (h - self.h) / (t - self.t)
-            miss = self.forecast(t) - h
-            self.direction = self.steer(slope) if s.project else slope
             if self.count > 1:  # only now has a forecast had a slope, to miss or to turn away from
-                self.spiked = self.is_spike((slope - self.slope) * (t - self.t))
                 if s.correction:  # times the smallest kept eigenvalue, so the gain is at most lambda
                     gain = s.correction * self.values[:, :1, None]
+                    miss = self.forecast(t) - h
                     self.correction = gain * low_rank_inverse(miss, self.values, self.basis)
+                self.spiked = self.is_spike((slope - self.slope) * (t - self.t))
+            self.direction = self.steer(slope) if s.project else slope
             self.slope = slope
         else:
             self.spiked = h.new_zeros(len(h), dtype=torch.bool)
