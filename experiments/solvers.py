@@ -11,12 +11,7 @@ from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-from common import (
-    LINEAR,
-    Study,
-    StudyConfig,
-    report,
-)
+from common import LINEAR, Study, StudyConfig, report
 
 import sample
 from support import cli, errors

@@ -74,13 +74,21 @@ def copy_checkout(folder):
         shutil.copy(path, folder)
 
 
+def git(*arguments):
+    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
+    done = subprocess.run(
+        ["git", *identity, *arguments], capture_output=True, text=True, check=True, timeout=60
+    )
+    return done.stdout.strip()
+
+
 def commit_checkout(folder):
     """A copy of the code, as a repository with one commit."""
     copy_checkout(folder)
     shutil.copytree(ROOT / "experiments", folder / "experiments")
-    git = ["git", "-C", folder, "-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for arguments in (["init"], ["add", "*.py"], ["commit", "--no-gpg-sign", "-m", "start"]):
-        subprocess.run([*git, *arguments], check=True, capture_output=True, timeout=60)
+    git("-C", folder, "init")
+    git("-C", folder, "add", "*.py")
+    git("-C", folder, "commit", "--no-gpg-sign", "-m", "start")
     return folder
 
 

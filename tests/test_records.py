@@ -1,24 +1,17 @@
 """What a run says about itself: its code, and its copy at Weights & Biases."""
 
 import json
-import subprocess
 from pathlib import Path
 from unittest.mock import Mock
 
 import pytest
-from helpers import TINY_DECODER, call, contents, copy_checkout, launch
+from helpers import TINY_DECODER, call, contents, copy_checkout, git, launch
 
 import train
 from support import provenance
 from support.errors import UserError
 
 NANO = "--model", "nano", "--batch", 4, "--steps"
-
-
-def git(*arguments):
-    identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
-    done = subprocess.run(["git", *identity, *arguments], capture_output=True, text=True, check=True)
-    return done.stdout.strip()
 
 
 def recorded():
