@@ -15,14 +15,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from encode import Encoder
 from support import cli, decoders, devices, pretrained
 from support.cache import Cache
+from support.cli import Stop
+from support.decoder_fit import Pairs, Unfinished
 from support.decoders import PATCH, ConvDecoder, DecoderShape
+from support.devices import WORLD
 from support.errors import require, require_at_least
-from support.lock import exclusive
-from support.optimizer import Optimizer, lr_factor
-from support.pairs import Pairs
-from support.parallel import WORLD
-from support.signals import Stop
-from support.unfinished import Unfinished
+from support.files import exclusive
+from support.muon import Optimizer, lr_factor
 
 FEATURE_NOISE = 0.8  # generated features are imperfect, so the fit sees up to this many deviations of noise
 WINDOW = 6  # tokens each way. Larger pictures are painted and judged one random window at a time

@@ -17,8 +17,9 @@ import encode
 import sample
 import train
 from support import cli, decoders
+from support.batches import spread
 from support.errors import require_at_least
-from support.images import Images, spread
+from support.images import Images
 
 IMAGES = Path(__file__).parent / "assets/fashion-train.npz"
 # The shift is RiT-XL's. The formula's 1.2 would spend few steps on the noisy times where the class matters.

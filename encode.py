@@ -13,14 +13,16 @@ import torch.nn.functional as F
 from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
-from support import cli, decoders, devices, pictures, pretrained, released
+from support import cli, decoders, devices, official, pretrained
+from support.batches import spread
 from support.cache import Cache
 from support.cache_writer import CacheWriter
 from support.decoders import PATCH
+from support.devices import RANK, WORLD, barrier, on_first
 from support.errors import require, require_at_least
-from support.images import Images, spread
-from support.lock import exclusive
-from support.parallel import RANK, WORLD, barrier, on_first
+from support.files import exclusive
+from support.images import Images
+from support.pixels import RAW, SRGB
 
 ENCODERS = {  # any plain timm ViT with a class token
     "dinov2-s": "vit_small_patch14_reg4_dinov2.lvd142m",
@@ -81,7 +83,7 @@ def draw_reconstructions(
     """What a decoder keeps of a few images. No sample will be better."""
     fitted = cache.folder / decoders.FILE
     path = asked or (fitted if fitted.exists() else None)
-    decoder = released.find_decoder(path, cache.encoder, cache.size, "reconstruction sheet yet")
+    decoder = official.find_decoder(path, cache.encoder, cache.size, "reconstruction sheet yet")
     if decoder is None:
         return None
     _, pixels = images.read(spread(len(images), 8), cache.size)
@@ -97,11 +99,11 @@ def draw_reconstructions(
 def main(config: Config) -> dict[str, Any]:
     require_at_least(1, config, "batch")
     device = devices.setup()
-    images = Images(config.images, pictures.RAW if config.raw_pixels else pictures.SRGB)
+    images = Images(config.images, RAW if config.raw_pixels else SRGB)
     images.announce()
     encoder = Encoder(config.encoder, config.size, config.weights).to(device)
     if config.decoder:
-        released.read_decoder(config.decoder, encoder.name, config.size)  # complain now, not in an hour
+        official.read_decoder(config.decoder, encoder.name, config.size)  # complain now, not in an hour
     plan = {
         "encoder": encoder.name,
         "size": config.size,

@@ -17,10 +17,11 @@ from torch import Tensor
 
 from encode import ENCODERS, Encoder
 from support import cli, devices, pretrained
+from support.batches import spread
 from support.decoders import PATCH
+from support.devices import RANK, WORLD, gather, total
 from support.errors import require, require_at_least
-from support.images import Images, spread
-from support.parallel import RANK, WORLD, gather, total
+from support.images import Images
 from support.pretrained import Extractor
 from support.references import Side, Summary, common_size, compare_classes, network_name
 

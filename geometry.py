@@ -14,14 +14,11 @@ import torch
 from torch import Tensor
 
 from encode import ENCODERS, Encoder, require_size
-from support import cli, devices, geometry_report, pretrained, released
+from support import cli, devices, figures, official, pretrained
 from support.decoders import Decoder
 from support.errors import require, require_at_least
-from support.figures import save_sheet
-from support.files import is_vacant, write_json
+from support.files import exclusive, is_ours, is_vacant, write_json
 from support.images import Images
-from support.lock import exclusive
-from support.own_files import is_ours
 
 TWONN_POINTS = 5000  # these three are Appendix C's
 TWONN_ROUNDS = 10
@@ -233,7 +230,7 @@ def interpolate(
     rows = []
     for ends in across:
         rows += [("pixels", blend(ends)), ("features", decoder.pixels(blend(encoder(ends).cpu())))]
-    save_sheet(figure, rows)
+    figures.save_sheet(figure, rows)
     curves = {key: torch.stack([trip[key] for trip in trips]).mean(dim=0) for key in trips[0]}
     means = {key: curve.mean().item() for key, curve in curves.items()}
     return means | {"curves": {key: curve.tolist() for key, curve in curves.items()}}
@@ -258,7 +255,7 @@ def main(config: Config) -> dict[str, Any]:
     require(first or not config.decoder, "--decoder needs its DINOv2 space in --spaces")
     decoder = None
     if first and config.pairs:
-        decoder = released.find_decoder(config.decoder, first, config.size, "interpolation")
+        decoder = official.find_decoder(config.decoder, first, config.size, "interpolation")
 
     spaces: dict[str, Any] = {}
     for space, embed in embeddings.items():
@@ -277,8 +274,8 @@ def main(config: Config) -> dict[str, Any]:
         encoder = Encoder(first, config.size).to(device)
         results["interpolation"] = interpolate(within, across, encoder, decoder.to(device), figure)
         write_json(path, results)
-    geometry_report.draw(spaces, results.get("interpolation"), condition, config.out)
-    table = geometry_report.table(spaces)
+    figures.geometry_plots(spaces, results.get("interpolation"), condition, config.out)
+    table = figures.geometry_table(spaces)
     (config.out / "table.md").write_text(table)
     print(table)
     for result in results.values():

@@ -23,14 +23,13 @@ import sample
 import train
 from encode import ENCODERS, Encoder
 from sample import Settings
-from support import checkpoint, cli, devices, released
+from support import checkpoint, cli, devices, official
 from support.checkpoint import Checkpoint
 from support.classes import choose_labels
 from support.decoders import Decoder
 from support.errors import UserError, require
-from support.files import is_vacant
-from support.lock import locked
-from support.pictures import load_one
+from support.files import is_vacant, locked
+from support.pixels import load_one
 
 __all__ = ["Encoder", "Pipeline", "UserError", "load"]
 Picture = Image.Image | Path | str
@@ -87,7 +86,7 @@ class Pipeline:
 
     @cached_property
     def decoder(self) -> Decoder:
-        decoder = released.read_decoder(self.loaded.decoder, self.spec.encoder, self.spec.size)
+        decoder = official.read_decoder(self.loaded.decoder, self.spec.encoder, self.spec.size)
         return decoder.to(self.loaded.device)
 
     def sample(self, classes: Classes = (), **settings: Any) -> list[Image.Image]:

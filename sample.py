@@ -17,12 +17,12 @@ from torch import Tensor
 
 import flow
 from model import RiT, Shape
-from support import checkpoint, cli, devices, released
+from support import checkpoint, cli, devices, official
 from support.checkpoint import Checkpoint, Spec
 from support.classes import choose_labels
 from support.errors import require, require_at_least
-from support.lock import exclusive
-from support.outputs import Outputs
+from support.files import exclusive
+from support.samples import Outputs
 
 Velocity = Callable[[Tensor, float], Tensor]  # (z, t) -> dz/dt
 COMPILE_FROM = 512  # pictures; for fewer, compiling takes longer than it saves
@@ -276,9 +276,9 @@ def main(config: Config) -> dict[str, Any]:
     if config.compile:
         loaded.model.compile_blocks()
     if config.latents and not config.npz:  # then the pictures are optional
-        decoder = released.find_decoder(config.decoder, spec.encoder, spec.size, "pictures")
+        decoder = official.find_decoder(config.decoder, spec.encoder, spec.size, "pictures")
     else:
-        decoder = released.read_decoder(config.decoder, spec.encoder, spec.size)
+        decoder = official.read_decoder(config.decoder, spec.encoder, spec.size)
     if decoder:
         cli.say(f"decoder: {config.decoder or 'the released one'}")
         decoder.to(device)

@@ -20,22 +20,28 @@ from torch import Tensor, nn
 import flow
 import sample
 from model import SIZES, RiT, Shape
-from support import cli, devices, provenance, resume, tracking, tuning
+from support import cli, devices, tuning
 from support.batches import Batch, Batches, noise_like, split
 from support.cache import Cache
 from support.checkpoint import Checkpoint, Spec, default_guidance
 from support.decoders import PATCH
-from support.devices import autocast, send, trainable_attention
+from support.devices import WORLD, autocast, send, sync_gradients, trainable_attention
 from support.errors import require, require_at_least
-from support.lock import exclusive
+from support.files import exclusive
 from support.memory import Job
-from support.meter import Meter
-from support.monitor import Monitor
-from support.optimizer import Optimizer, lr_factor
-from support.parallel import WORLD, sync_gradients
-from support.run import Run
-from support.state import State
-from support.validation import FixedLoss
+from support.monitor import FixedLoss, Meter, Monitor, require_extra
+from support.muon import Optimizer, lr_factor
+from support.run import (
+    Run,
+    State,
+    data_of,
+    history,
+    reopen,
+    restore,
+    stored_flags,
+    unsaved_plan,
+    with_recorded_flags,
+)
 
 PAPER_EPOCHS = 800
 WARMUP_EPOCHS = 5
@@ -110,7 +116,7 @@ class Config:
 
     def defaults(self) -> "Config":
         """What an omitted flag stands for: if there is a run at --out, the run's own."""
-        return resume.with_recorded_flags(Config(), self.out)
+        return with_recorded_flags(Config(), self.out)
 
 
 def update(state: State, batches: list[Batch], lr_share: float, config: Config, meter: Meter) -> None:
@@ -216,7 +222,7 @@ def check(config: Config) -> None:
     require_at_least(0, config, "seed", "held_out", "guidance", "cls_weight")
     require_at_least(1e-9, config, "lr", "shift", "label_std", "save_minutes")
     require_at_least(WORLD, config, "batch")
-    tracking.require_extra(config.wandb)
+    require_extra(config.wandb)
     require(config.model in SIZES, f"unknown model '{config.model}'. Choose from {', '.join(SIZES)}")
     require(not (config.steps and config.epochs), "give --steps or --epochs, not both")
     require(config.init_from or not config.stats, "--stats is for --init-from an official checkpoint")
@@ -229,13 +235,13 @@ def check(config: Config) -> None:
 @exclusive("out")
 def main(config: Config) -> dict[str, Any]:
     check(config)
-    stored = resume.stored_flags(config.out)
+    stored = stored_flags(config.out)
     device = devices.setup(thrifty=config.checkpoint_activations)
     cache = Cache(config.cache)
     job = Job.of(config, device)
     torch.manual_seed(config.seed)
     if stored:
-        start = resume.reopen(config, FIXED, cache)
+        start = reopen(config, FIXED, cache)
     elif config.init_from:
         start = tuning.fine_tuned(config.init_from, config, cache, job)
     else:
@@ -248,20 +254,20 @@ def main(config: Config) -> dict[str, Any]:
     start = start.to(device)
     start.model.checkpoint_activations = config.checkpoint_activations
 
-    data = resume.data_of(stored, cache, config.held_out)
+    data = data_of(stored, cache, config.held_out)
     rows, held_out = split(cache, data["cache_id"], data["least_held_out"])
     micro_batch = config.micro_batch or job.micro_batch(start.spec.shape)
     micro_batch = min(micro_batch, math.ceil(config.batch / WORLD))
     batches = Batches(cache, rows, held_out, config.batch, micro_batch, config.seed, LABEL_DROPOUT)
-    earlier = stored or resume.unsaved_plan(config, FIXED, cache)
+    earlier = stored or unsaved_plan(config, FIXED, cache)
     plan = make_plan(config, earlier, len(rows), start.spec.shape.width)
     optimizer = make_optimizer(start.model, config.optimizer, plan.lr)
     state = State(start, optimizer, EMA_DECAYS, config.compile)
-    saved = resume.restore(state, config.out, plan.steps, plan.lr != stored["lr"]) if stored else {}
+    saved = restore(state, config.out, plan.steps, plan.lr != stored["lr"]) if stored else {}
     if state.step < plan.steps:
         job.require_disk(start.spec.shape)
 
-    code = provenance.history(stored.get("code", []), config.out, state.step, plan.steps)
+    code = history(stored.get("code", []), config.out, state.step, plan.steps)
     run = Run(config.out, state, asdict(config) | asdict(plan) | data | {"code": code})
     decoder = run.begin(cache, start.decoder)
     loss = FixedLoss(state, batches, config.cls_weight, config.bf16)

@@ -39,9 +39,9 @@ from support.cache_writer import CacheWriter
 from support.checkpoint import Checkpoint, Spec
 from support.decoders import ViTDecoder, ViTShape
 from support.memory import Job
-from support.meter import Meter
-from support.optimizer import Optimizer
-from support.state import State
+from support.monitor import Meter
+from support.muon import Optimizer
+from support.run import State
 
 BF16_PEAKS = {
     "H100 PCIe": 756e12,

@@ -14,9 +14,10 @@ import flow
 import sample
 from fid import Moments, extractor, frechet
 from model import SIZES, RiT, Shape
-from support import checkpoint, devices, errors, files, released
+from support import checkpoint, devices, errors, files, official
+from support.batches import spread
 from support.checkpoint import Spec
-from support.images import Images, spread
+from support.images import Images
 
 FASHION_TEST = Path(__file__).resolve().parents[1] / "assets/fashion-test.npz"
 RESNET = "resnet18.a1_in1k"  # no loss uses it
@@ -40,7 +41,7 @@ class Sampler:
         self.loaded = checkpoint.load(ckpt or checkpoint.newest()).to(self.device)
         self.model = self.loaded.model
         self.spec = self.loaded.spec
-        self.decoder = released.read_decoder(self.loaded.decoder, self.spec.encoder, self.spec.size)
+        self.decoder = official.read_decoder(self.loaded.decoder, self.spec.encoder, self.spec.size)
         self.decoder.to(self.device)
 
     def draw(self, config: sample.Settings, num: int, seed: int = 0) -> tuple[Tensor, int, float]:

@@ -24,12 +24,12 @@ from verdicts import draw, summary, table, verdict
 import demo
 import sample
 import train
-from support import batches, cli, decoders, files, provenance, released
+from support import batches, cli, decoders, files, official, run
 from support.cache import Cache
 from support.checkpoint import STATE
 from support.errors import UserError, require, require_at_least
+from support.files import exclusive
 from support.images import Images
-from support.lock import exclusive
 
 BASELINE = "baseline"
 LEAST_HELD_OUT = 4
@@ -128,7 +128,7 @@ def trials_of(
     same = np.array_equal(cache.hashes, base.hashes) and np.array_equal(cache.labels, base.labels)
     require(same, f"{cache.folder} must hold the same images as {base.folder}, at the same size")
     decoder = drawn.decoder or asked.decoder or cache.folder / decoders.FILE
-    decodable = decoder.exists() or (cache.encoder, cache.size) in released.DECODERS
+    decodable = decoder.exists() or (cache.encoder, cache.size) in official.DECODERS
     require(decodable, f"{decoder} does not exist. Fit it with decode.py --cache {cache.folder}")
 
     training += ["--cache", str(asked.cache.resolve())]
@@ -180,7 +180,7 @@ def main(config: Config) -> dict[str, Any]:
     variants = parse_variants(config)
     cache = Cache(config.cache)
     held_out = 0 if config.reference else min(len(cache) // 5, MOST_HELD_OUT)
-    new = read_code(provenance.ROOT)
+    new = read_code(run.ROOT)
     old = code_at(config.against) if config.against else new
     if config.against:
         check_edits(old, new, config)

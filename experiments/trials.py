@@ -23,9 +23,9 @@ from typing import Any
 
 import torch
 
-from support import cli, devices, files, provenance
+from support import cli, devices, files, run
 from support.errors import UserError, require
-from support.own_files import samples_record
+from support.files import samples_record
 
 DIVERGED = "Run again with a lower --lr"
 
@@ -39,11 +39,11 @@ def digest(*parts: Any) -> str:
 
 
 def read_code(root: Path) -> dict[str, bytes]:
-    return {path.relative_to(root).as_posix(): path.read_bytes() for path in provenance.sources(root)}
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in run.sources(root)}
 
 
 def code_at(revision: str) -> dict[str, bytes]:
-    command = ["git", "-C", str(provenance.ROOT), "archive", "--end-of-options", revision]
+    command = ["git", "-C", str(run.ROOT), "archive", "--end-of-options", revision]
     done = subprocess.run(command, capture_output=True)
     require(done.returncode == 0, f"--against {revision}: {done.stderr.decode().strip()}")
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:

@@ -17,8 +17,8 @@ from common import Sampler
 import flow
 import sample
 from support import cli
+from support.batches import spread
 from support.figures import plot, save_sheet
-from support.images import spread
 
 
 @dataclass

@@ -8,8 +8,9 @@ import scipy
 from common import mean_std
 from trials import Trial
 
+from support.batches import spread
 from support.figures import plot, save_sheet
-from support.images import Images, spread
+from support.images import Images
 
 CONFIDENCE = 0.95
 LEAST_CHANGE = 0.02  # of the distance. A few pairs can agree closely on a change that no one could see

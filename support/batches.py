@@ -15,8 +15,7 @@ import torch
 from torch import Tensor
 
 from support.cache import Cache
-from support.images import spread
-from support.parallel import RANK, WORLD, prefetch
+from support.devices import RANK, WORLD, prefetch
 
 HOLD_OUT_EVERY = 50
 MOST_HELD_OUT = 256
@@ -36,6 +35,11 @@ def noise_like(x: Tensor, seeds: Sequence[int]) -> Tensor:
     for row, seed in zip(noise, seeds, strict=True):
         row.normal_(generator=generator.manual_seed(seed))
     return noise
+
+
+def spread(count: int, most: int) -> np.ndarray:
+    """Up to `most` of range(count), evenly spaced, so that a set ordered by class stays balanced."""
+    return np.arange(min(count, most)) * count // max(min(count, most), 1)
 
 
 def spare(images: int) -> int:

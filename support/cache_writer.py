@@ -19,9 +19,11 @@ from torch import Tensor
 from flow import Stats
 from support.cache import FORMAT, pixel_hashes, save_stats
 from support.cli import say
+from support.devices import RANK, barrier, on_first
 from support.errors import UserError, require
 from support.files import (
     atomic,
+    is_ours,
     is_vacant,
     nearest_existing,
     read_json,
@@ -31,9 +33,7 @@ from support.files import (
     write_tensors,
 )
 from support.images import Images
-from support.own_files import is_ours
-from support.parallel import RANK, barrier, on_first
-from support.pictures import RAW, UPRIGHT
+from support.pixels import RAW, UPRIGHT
 
 MIN_SHARD = 64
 MAX_SHARDS = 128  # each mapped shard holds a file open, and macOS allows 256

@@ -14,13 +14,12 @@ from timm.data import ImageNetInfo
 import flow
 from flow import Stats
 from model import SIZES, RiT, Shape
-from support import cache, decoders, download, released
+from support import cache, decoders, download, official
 from support.cache import load_stats, save_stats
 from support.cli import say
+from support.devices import gather
 from support.errors import UserError, reading, require
-from support.files import read_json, read_tensors, write_json, write_tensors
-from support.own_files import is_ours
-from support.parallel import gather
+from support.files import is_ours, read_json, read_tensors, write_json, write_tensors
 
 FORMAT = 1
 STATE = "checkpoint.safetensors"  # weights, both averages and the optimiser, replaced as one
@@ -123,7 +122,7 @@ def newest() -> str:
 
 
 def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoint:
-    require(weights in released.WEIGHT_SETS, f"'{weights}' is not one of {', '.join(released.WEIGHT_SETS)}")
+    require(weights in official.WEIGHT_SETS, f"'{weights}' is not one of {', '.join(official.WEIGHT_SETS)}")
     if name == "rit-xl":
         return load_official(None, weights, stats)
     path = Path(name).parent if Path(name).name == STATE else Path(name)
@@ -152,11 +151,11 @@ def load_together(name: str, weights: str = "ema", stats: Path | None = None) ->
 
 
 def load_official(path: Path | None, weights: str, stats_path: Path | None) -> Checkpoint:
-    stats = released.read_stats(stats_path) if stats_path else None  # fail before a long download
+    stats = official.read_stats(stats_path) if stats_path else None  # fail before a long download
     if stats_path and path is None:
-        download.verify(stats_path, released.STATS_SHA256, str(stats_path))
-    model, flags = released.read_rit(path, weights)
-    stats = stats or released.read_stats(None)
+        download.verify(stats_path, official.STATS_SHA256, str(stats_path))
+    model, flags = official.read_rit(path, weights)
+    stats = stats or official.read_stats(None)
     shape = model.shape
     needed = (1 + shape.grid**2, shape.channels)
     mismatch = f"the statistics have shape {tuple(stats.mean.shape)}, but the model needs {needed}"
@@ -171,7 +170,7 @@ def official_spec(shape: Shape, prediction: str = "x") -> Spec:
     return Spec(
         shape,
         classes=ImageNetInfo().label_names() if shape.classes == 1000 else numbers,
-        encoder=released.encoder_of(shape.channels),
+        encoder=official.encoder_of(shape.channels),
         size=shape.grid * decoders.PATCH,
         shift=flow.shift_for(shape.grid**2, shape.channels),
         prediction=prediction,

@@ -1,17 +1,20 @@
-"""The terminal: flags in, progress and errors on stderr, and one line of JSON on stdout."""
+"""The terminal: flags in, progress and errors on stderr, one line of JSON on stdout, and Ctrl-C."""
 
 import json
+import os
+import signal
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 import tyro
 from tqdm import tqdm
 
-from support import parallel
+from support import devices
+from support.devices import RANK
 from support.errors import UserError
-from support.parallel import RANK
 
 T = TypeVar("T")
 
@@ -40,16 +43,16 @@ def run(main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: str 
         raise
     except KeyboardInterrupt:
         sys.exit(130)
-    parallel.leave()
+    devices.leave()
     if RANK == 0:
         print(json.dumps(result, default=str))
 
 
 def fail(message: str) -> NoReturn:
     """Of the processes that share an error, one prints it."""
-    if parallel.WORLD == 1:
+    if devices.WORLD == 1:
         sys.exit(f"error: {message}")
-    if parallel.first_to_say(message):
+    if devices.first_to_say(message):
         say(f"error: {message}", any_process=True)  # at once, since torchrun ends all when any has ended
     sys.exit(1)
 
@@ -92,3 +95,37 @@ def progress(label: str, count: int, initial: int = 0) -> tqdm:
         dynamic_ncols=sys.stderr.isatty(),
         file=STDERR,
     )
+
+
+SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGHUP", "SIGTERM")]
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.received = 0  # the signal's number
+        self.since = 0.0
+        self.handlers: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        for number in SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, the job should go on
+                self.handlers[number] = signal.signal(number, self.note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self.handlers.items():
+            signal.signal(number, handler)
+
+    def note(self, number: int, _: object) -> None:
+        if not self.received:
+            self.received = number
+            self.since = time.monotonic()
+            if RANK == 0:
+                with suppress(OSError):  # not `print`, which this handler may have interrupted
+                    os.write(2, b"\nsaving after this step. Ctrl-C now would stop without saving\n")
+        elif number == signal.SIGINT and time.monotonic() > self.since + 1:  # sooner, it is a launcher's echo
+            raise KeyboardInterrupt
+
+    def exit(self, step: int) -> NoReturn:
+        say(f"stopped: saved step {step}. The same command resumes")
+        sys.exit(128 + (self.received or signal.SIGTERM))

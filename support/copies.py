@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from support.batches import spread
 from support.cache import Cache, pixel_hashes
 from support.cli import say
 from support.errors import UserError
 from support.figures import save_sheet
-from support.images import Images, spread
+from support.images import Images
 
 CHUNK = 128
 SHOWN = 10

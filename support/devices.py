@@ -1,20 +1,110 @@
-"""Choosing the device, and what it can do."""
+"""The device and what it can do, torchrun's processes, and threads that read ahead."""
 
 import ctypes
 import os
 import platform
 import shutil
 import sysconfig
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.parallel import DistributedDataParallel
 
-from support import parallel
-from support.errors import require
+from support.errors import UserError, require
+
+T = TypeVar("T")
+R = TypeVar("R")
+RANK = int(os.environ.get("RANK", 0))  # both are set by torchrun
+WORLD = int(os.environ.get("WORLD_SIZE", 1))
+
+
+def join(device: torch.device) -> None:
+    if WORLD > 1 and not dist.is_initialized():
+        # With gloo beside NCCL, processes can agree on small things without waiting for their GPUs.
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(hours=1))
+
+
+def leave() -> None:
+    if dist.is_initialized():
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def total(value: Tensor) -> Tensor:
+    """Sum over all processes, in place."""
+    if WORLD > 1:
+        dist.all_reduce(value)
+    return value
+
+
+def barrier() -> None:
+    total(torch.zeros(1))
+
+
+def gather(value: T) -> list[T]:
+    """Every process's value, in rank order."""
+    values = [value] * WORLD
+    if WORLD > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Do it in the first process alone. All get its result, or its refusal."""
+    outcome: Any = None
+    try:
+        outcome = work() if RANK == 0 else None
+    except UserError as error:
+        outcome = error
+    outcome = gather(outcome)[0]
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome
+
+
+def first_to_say(message: str) -> bool:
+    """Through torchrun's own store, which needs neither a process group nor the other processes."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+        return True
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(0, 10))
+    attempt = os.environ["GROUP_RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]  # each machine has its log
+    return store.add(f"{attempt} {message}", 1) == 1
+
+
+def data_parallel(model: nn.Module) -> nn.Module:
+    """The model, with its gradients averaged over all processes."""
+    if WORLD == 1:
+        return model
+    torch._dynamo.config.optimize_ddp = False  # it would cut each compiled block into pieces
+    return DistributedDataParallel(model, gradient_as_bucket_view=True)
+
+
+def sync_gradients(net: nn.Module, now: bool) -> AbstractContextManager[None]:
+    """Gradients should cross the network once a step, with its last micro-batch."""
+    return net.no_sync() if isinstance(net, DistributedDataParallel) and not now else nullcontext()
+
+
+def prefetch(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+    """`map`, in order, with threads working a bounded distance ahead of the consumer."""
+    with ThreadPoolExecutor(threads) as pool:
+        pending: deque[Future[R]] = deque()
+        for item in items:
+            pending.append(pool.submit(function, item))
+            if len(pending) > 2 * threads:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
 
 
 def best() -> torch.device:
@@ -25,7 +115,7 @@ def best() -> torch.device:
     cause = f"torch cannot use the GPU: its CUDA {torch.version.cuda} may need a newer driver"
     advice = "Update that, install another torch as the README says, or set NANORIT_DEVICE=cpu"
     require(not torch.cuda.device_count(), f"{cause}. {advice}")  # the count comes from the driver itself
-    return torch.device("mps" if torch.backends.mps.is_available() and parallel.WORLD == 1 else "cpu")
+    return torch.device("mps" if torch.backends.mps.is_available() and WORLD == 1 else "cpu")
 
 
 def setup(thrifty: bool = False) -> torch.device:
@@ -38,7 +128,7 @@ def setup(thrifty: bool = False) -> torch.device:
         require(device.index < gpus, f"this machine has {gpus} GPU(s). Lower --nproc_per_node")
         torch.cuda.set_device(device)
         torch.backends.cudnn.allow_tf32 = False  # where we say float32, we mean it
-    parallel.join(device)
+    join(device)
     return device
 
 

@@ -1,18 +1,25 @@
-"""Files that survive a kill or a full disk: tensors and JSON, each written whole or not at all."""
+"""Writing a folder safely: one job at a time, each file whole or not at all, and never over another tool's.
+
+The operating system holds the lock, so a killed job leaves none.
+"""
 
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from support import devices
+from support.devices import on_first
 from support.errors import UserError, reading, require
 
 
@@ -91,3 +98,79 @@ def is_vacant(folder: Path) -> bool:
 
 def nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists())
+
+
+Config = TypeVar("Config")
+Main = Callable[[Config], dict[str, Any]]
+
+
+class Busy(UserError):
+    pass
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """For one process. If nothing is written meanwhile, the folder is left as it was, or absent."""
+    require(not folder.is_file(), f"{folder} is a file, not a folder")
+    made = [path for path in (folder, *folder.parents) if not path.exists()]
+    lock = FileLock(folder / ".lock", blocking=False)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise Busy(f"another job is writing to {folder}. Wait for it, or choose another folder") from None
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            (folder / ".lock").unlink()  # while it is held, so it cannot be the next job's
+        lock.release()
+        with suppress(OSError):
+            for path in made:
+                path.rmdir()
+
+
+def exclusive(flag: str) -> Callable[[Main[Config]], Main[Config]]:
+    """Make a script's `main` hold the folder that this flag names, on behalf of all its processes."""
+
+    def decorate(main: Main[Config]) -> Main[Config]:
+        @wraps(main)
+        def holding(config: Config) -> dict[str, Any]:
+            devices.setup()  # which joins the other processes
+            with ExitStack() as stack:
+                if folder := getattr(config, flag):
+                    on_first(lambda: stack.enter_context(locked(folder)))
+                return main(config)
+
+        return holding
+
+    return decorate
+
+
+RECORDS = {  # a file of ours: a key that it always has, and the pictures that lie beside it
+    "cache.json": ("fingerprint", {"reconstructions.png", "fit"}),
+    "run.json": ("context_start", {"loss.png", "copies.png", "previews", "wandb"}),
+    "samples.json": ("complete", {"grid.png", "images"}),
+    "geometry.json": ("twonn", {"figure1.png", "figure2.png", "figure3.png"}),
+}
+
+
+def is_ours(record: Path) -> bool:
+    with suppress(OSError):
+        return f'"{RECORDS[record.name][0]}":'.encode() in record.read_bytes()
+    return False
+
+
+def samples_record(folder: Path) -> dict[str, Any]:
+    """The folder's samples.json. Empty if it has none of ours."""
+    path = folder / "samples.json"
+    if not is_ours(path):
+        return {}
+    with reading(path, "a record of samples"):
+        return json.loads(path.read_text())
+
+
+def own_pictures(folder: Path, entries: Iterable[str]) -> set[str]:
+    """Those of a folder's entries that hold pictures which we drew."""
+    names = set(entries)
+    records = [name for name in RECORDS if name in names and is_ours(folder / name)]
+    return {picture for record in records for picture in RECORDS[record][1] if picture in names}

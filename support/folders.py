@@ -11,7 +11,7 @@ import numpy as np
 from support import labels, tables
 from support.cli import say
 from support.errors import require
-from support.own_files import own_pictures, samples_record
+from support.files import own_pictures, samples_record
 from support.tables import Names
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from PIL import Image
 
-from support import labels, pictures
+from support import labels
 from support.arrays import Arrays
 from support.cli import say
+from support.devices import prefetch
 from support.errors import UserError, require
 from support.folders import SUFFIXES, Folder
-from support.parallel import prefetch
-from support.shards import BUILDERS, HUB, Shards
+from support.hf_datasets import BUILDERS, HUB, Shards
+from support.pixels import HEIC_ADVICE, SRGB, UPRIGHT, Stored, lacks_heic, open_heic, opened, prepare
 
 OPTION = re.compile(r",(split|config|label|image)=([^,/]*)$")
 ARCHIVES = (".zip", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar")
@@ -64,13 +65,13 @@ class Images:
     def __init__(
         self,
         address: Path,
-        pixels: str = pictures.SRGB,
+        pixels: str = SRGB,
         samples_first: bool = False,
         need_labels: bool = True,
     ) -> None:
-        """`pixels` is one of the ways in `pictures`. Without `need_labels`, unclear labels give one class."""
+        """`pixels` is one of the ways in pixels.py. Without `need_labels`, unclear labels give one class."""
         Image.MAX_IMAGE_PIXELS = None  # `prepare` has a higher limit of its own
-        pictures.open_heic()
+        open_heic()
         path, options = parse(address)
         self.source = open_source(path, options, samples_first)
         self.path = self.source.path
@@ -95,7 +96,7 @@ class Images:
     def of_cache(info: dict[str, Any], moved_to: Path | None = None) -> "Images":
         """The crops that a cache was made from, which it knows by their pixels alone."""
         address = Path(f"{moved_to or info['source']},label=none")
-        return Images(address, info.get("pixels", pictures.UPRIGHT))
+        return Images(address, info.get("pixels", UPRIGHT))
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -112,13 +113,13 @@ class Images:
         return hashlib.sha256(self.source.fingerprint()).hexdigest()
 
     def native_size(self, index: int) -> tuple[int, int] | None:
-        with suppress(Exception), pictures.opened(self.source.read(index)) as image:  # `load` reports damage
+        with suppress(Exception), opened(self.source.read(index)) as image:  # `load` reports damage
             return image.size
         return None
 
-    def load(self, index: int, picture: pictures.Stored, size: int) -> np.ndarray | None:
+    def load(self, index: int, picture: Stored, size: int) -> np.ndarray | None:
         try:
-            return pictures.prepare(picture, size, self.pixels)
+            return prepare(picture, size, self.pixels)
         except MemoryError:  # which says nothing about the file
             raise
         except Exception as error:  # Pillow's decoders raise many types on a damaged file
@@ -147,8 +148,8 @@ class Images:
         """A few damaged files are skipped. Many, or a whole class, would make it another data set."""
         if not lost:
             return
-        heic = any(pictures.lacks_heic(self.source.read(index)) for index in sorted(lost)[:100])
-        advice = pictures.HEIC_ADVICE if heic else "Repair or remove them"
+        heic = any(lacks_heic(self.source.read(index)) for index in sorted(lost)[:100])
+        advice = HEIC_ADVICE if heic else "Repair or remove them"
         many = f"{len(lost)} of {tried} images cannot be read, such as {self.name(min(lost))}"
         require(len(lost) <= min(max(tried / 10, 5), tried / 2), f"{many}. {advice}")
         gone = [self.classes[y] for y in np.setdiff1d(self.labels, np.delete(self.labels, list(lost)))]
@@ -169,8 +170,3 @@ class Images:
         """As one batch."""
         nothing = torch.empty(0, size, size, 3, dtype=torch.uint8)
         return next(self.batches(indices, size, len(self)), ([], nothing))
-
-
-def spread(count: int, most: int) -> np.ndarray:
-    """Up to `most` of range(count), evenly spaced, so that a set ordered by class stays balanced."""
-    return np.arange(min(count, most)) * count // max(min(count, most), 1)

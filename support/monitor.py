@@ -1,29 +1,205 @@
-"""Watching a run: the metrics file, the loss plot, previews, and the copy check."""
+"""Watching a run: its metrics, the validation loss, the guard against blow-ups, and previews."""
 
 import json
 import math
-from collections.abc import Callable, Iterator, Sequence
+import secrets
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
+import flow
 from support import copies
-from support.batches import MOST_HELD_OUT
+from support.batches import MOST_HELD_OUT, Batches, noise_like, spread
 from support.classes import synonyms
 from support.cli import say
 from support.decoders import Decoder
-from support.errors import require
+from support.devices import RANK, WORLD, autocast, total
+from support.errors import UserError, require
 from support.figures import plot, save_sheet
 from support.files import atomic
-from support.images import spread
-from support.meter import Meter
-from support.parallel import RANK, WORLD
-from support.tracking import Tracker
-from support.validation import FixedLoss, Guard
+from support.run import State
+
+
+class Meter:
+    """Named values, summed within a step and averaged over the steps that had them.
+
+    They stay on the device until `means`, since reading one makes the host wait for the GPU.
+    """
+
+    def __init__(self, device: torch.device, earlier: Iterable[dict[str, float]] = ()) -> None:
+        self.device = device
+        self.current: dict[str, list[Tensor]] = defaultdict(list)
+        self.steps: list[dict[str, Tensor]] = []
+        self.ends: deque[float] = deque(maxlen=1000)  # of the last steps, by the host's clock
+        for values in earlier:
+            self.add(1, **values)
+            self.end_step()
+        self.ends.clear()
+
+    def add(self, share: float = 1, **values: Tensor | float) -> None:
+        for name, value in values.items():
+            self.current[name].append(share * torch.as_tensor(value, device=self.device).detach().float())
+
+    def end_step(self) -> None:
+        self.steps.append({name: torch.stack(parts).sum() for name, parts in self.current.items()})
+        self.current.clear()
+        self.ends.append(time.perf_counter())
+
+    def table(self) -> tuple[list[str], Tensor]:
+        """The names, and this process's values, (steps, names)."""
+        names = list(dict.fromkeys(name for step in self.steps for name in step))
+        zero = torch.zeros((), device=self.device)
+        rows = [torch.stack([step.get(name, zero) for name in names]) for step in self.steps]
+        return names, torch.stack(rows)
+
+    def means(self) -> dict[str, float]:
+        """Over all processes, and over the steps so far."""
+        names, table = self.table()
+        means = (total(table.mean(dim=0)) / WORLD).tolist()
+        shares = [sum(name in step for step in self.steps) / len(self.steps) for name in names]
+        return {name: mean / share for name, mean, share in zip(names, means, shares, strict=True)}
+
+    def values(self) -> list[dict[str, float]]:
+        """Each step's, over all processes. A new meter takes them as `earlier`."""
+        names, table = self.table()
+        rows = (total(table) / WORLD).tolist()
+        pairs = zip(self.steps, rows, strict=True)
+        return [{name: row[names.index(name)] for name in step} for step, row in pairs]
+
+
+GUARD_DRAWS = 16
+CLS_WEIGHT = 0.2
+
+
+def papers_loss(
+    net: flow.Net, x: Tensor, y: Tensor, t: Tensor, noise: Tensor, cls_weight: float, prediction: str
+) -> Tensor:
+    """Written out again, so that no edit of flow.py changes the measure."""
+    z = torch.lerp(noise, x, t[:, None, None])
+    left = (1 - t[:, None, None]).clamp_min(0.05)
+    velocity = net(z, t, y) if prediction == "v" else (net(z, t, y) - z) / left
+    error = (velocity - (x - z) / left).square().mean(dim=(0, 2))  # (1+N,)
+    return error[1:].mean() + cls_weight * error[0]
+
+
+@dataclass
+class FixedLoss:
+    state: State
+    batches: Batches
+    trained_cls_weight: float
+    bf16: bool
+
+    @torch.no_grad()
+    def __call__(self, net: flow.Net, rows: np.ndarray, draws: int, as_trained: bool = False) -> float:
+        """The paper's loss, unless `as_trained`. The times are the paper's either way."""
+        state = self.state
+        cache = self.batches.cache
+        formula = flow.flow_loss if as_trained else papers_loss
+        cls_weight = (self.trained_cls_weight if as_trained else CLS_WEIGHT) * state.spec.shape.cls
+        rows = np.resize(rows[spread(len(rows), draws)], draws)
+        u = (torch.from_numpy(np.random.default_rng(0).permutation(draws)) + 0.5) / draws
+        times = torch.sigmoid(-torch.special.ndtri(u) - math.log(state.spec.shift)).clamp(1e-3, 1 - 1e-3)
+        summed = 0.0
+        for part in torch.arange(draws).split(self.batches.micro_batch):
+            chosen = rows[part.numpy()]
+            x = state.stats.standardize(cache.read(chosen).to(state.device))
+            y = torch.from_numpy(cache.labels[chosen]).to(state.device)
+            t = times[part].to(state.device)
+            noise = noise_like(x, part.tolist())
+            with autocast(state.device, self.bf16), torch.compiler.set_stance("force_eager"):
+                loss = formula(net, x, y, t, noise, cls_weight, state.spec.prediction)
+            summed += loss.item() * len(part)
+        return summed / draws
+
+
+class Guard:
+    """Keeps ruined weights from replacing good ones, even while their loss is finite.
+
+    The training loss would not do: it is noisy, and has not seen the last update.
+    """
+
+    def __init__(self, loss: FixedLoss) -> None:
+        self.loss = loss
+        self.nets = [loss.state.model, loss.state.averages["ema"]]
+        # An untrained model outputs zeros, in whatever form a fork has given its output.
+        with self.nets[1].register_forward_hook(lambda _, __, output: tree_map(torch.zeros_like, output)):
+            self.untrained = self.measure(self.nets[1])
+        self.best = [self.measure(net) for net in self.nets]
+
+    def measure(self, net: flow.Net) -> float:
+        """Averaged over the processes, so that all decide alike."""
+        loss = self.loss(net, self.loss.batches.rows, GUARD_DRAWS, as_trained=True)
+        return total(torch.tensor(loss)).item() / WORLD
+
+    def check(self) -> None:
+        """Ruined means a loss that has risen by half, and is also nearer to no training than to its best."""
+        now = [self.measure(net) for net in self.nets]
+        for loss, best in zip(now, self.best, strict=True):
+            cause = f"the loss blew up from {best:.3g} to {loss:.3g} by step {self.loss.state.step}"
+            advice = "Nothing of it was saved. Run again with a lower --lr"
+            require(loss <= max(1.5 * best, (best + self.untrained) / 2), f"{cause}. {advice}")
+        self.best = list(map(min, now, self.best))
+
+
+def require_extra(project: str | None) -> None:
+    require(not project or find_spec("wandb"), "--wandb needs `pip install wandb`. --wandb None turns it off")
+
+
+class Tracker:
+    def __init__(self, project: str, folder: Path, flags: dict[str, Any], fresh: bool) -> None:
+        """A run that resumes goes on under the same id."""
+        import wandb
+
+        self.working = True
+        identity = folder / ".wandb-id"
+        if fresh or not identity.exists():
+            identity.write_text(secrets.token_hex(8))
+        options: dict[str, Any] = {
+            "id": identity.read_text(),
+            "name": folder.resolve().name,
+            "resume": "allow",
+        }
+        try:
+            self.run = wandb.init(project=project, dir=folder, **options)
+        except wandb.Error as error:
+            raise UserError(f"wandb could not start: {error}") from error
+        self.run.config.update(flags, allow_val_change=True)
+        self.run.define_metric("*", step_metric="step")  # its own count could not go back to a checkpoint
+
+    @contextmanager
+    def optional(self) -> Iterator[None]:
+        """A lost connection must not cost the next checkpoint."""
+        try:
+            yield
+        except Exception as error:
+            if self.working:
+                say(f"warning: wandb failed ({type(error).__name__}: {error}). Training goes on without it")
+            self.working = False
+
+    def log(self, record: dict[str, Any]) -> None:
+        if self.working:
+            with self.optional():
+                self.run.log(record)
+
+    def show(self, picture: Path, step: int) -> None:
+        import wandb
+
+        self.log({"step": step, "preview": wandb.Image(str(picture))})
+
+    def finish(self) -> None:
+        with self.optional():
+            self.run.finish()
+
 
 # (indices, the whole set's labels, solver) to standardised features, from fixed noise
 Sampler = Callable[[Sequence[int], list[int], str], Tensor]

@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from support import download, released
+from support import download, official
 from support.errors import reading, require
 from support.files import fingerprint
 
@@ -110,7 +110,7 @@ def inception(weights: Path | None, device: torch.device) -> Extractor:
     weights = weights or download.from_url(INCEPTION_URL, "96 MB", advice, INCEPTION_SHA256)
     with reading(weights, "Inception weights"):
         clean = io.BytesIO()  # torch-fidelity would run any code in the file, so it gets just the tensors
-        torch.save(released.unpickle(weights, mmap=False), clean)
+        torch.save(official.unpickle(weights, mmap=False), clean)
         clean.seek(0)
         net = FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"], clean)
     for unit in [module for module in net.eval().modules() if hasattr(module, "bn")]:

@@ -12,18 +12,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from support import download, pictures, released
+from support import download, official
+from support.batches import spread
 from support.classes import folder_names
 from support.cli import say
 from support.errors import reading, require
 from support.files import atomic
-from support.images import Images, spread
+from support.images import Images
+from support.pixels import RAW, SRGB
 from support.pretrained import INCEPTION_SHA256
 
 ADM = "https://openaipublic.blob.core.windows.net/diffusion/jul-2021/ref_batches/imagenet/256"
 NAMED = {  # url, size, checksum
     "imagenet256": (
-        f"{released.GITHUB}/fid_stats/imagenet256_stats.npz",
+        f"{official.GITHUB}/fid_stats/imagenet256_stats.npz",
         "about 34 MB",
         "git:3c94ea961be94d06efa9e5bf4da71eff52deaebb",
     ),
@@ -73,7 +75,7 @@ class Side:
                 require(matched, f"{name} has {mu} but no {sigma} to match it")
         self.images = None
         if has_images or not self.stored:
-            pixels = pictures.RAW if raw_pixels else pictures.SRGB
+            pixels = RAW if raw_pixels else SRGB
             self.images = Images(path, pixels, samples_first=generated, need_labels=False)
 
     def fixed_size(self) -> int | None:

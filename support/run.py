@@ -1,22 +1,202 @@
-"""A run's folder while it trains: starting it, and when and what to save."""
+"""A run's folder while it trains: opening or resuming it, saving, and stopping."""
 
+import copy
+import hashlib
+import os
+import subprocess
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from support import checkpoint, decoders, released
-from support.cache import Cache
+from model import RiT
+from support import checkpoint, decoders, official
+from support.batches import spare
+from support.cache import Cache, load_stats
 from support.checkpoint import STATE, Checkpoint
-from support.cli import say
-from support.files import write_tensors
-from support.parallel import RANK, barrier, total
-from support.signals import Stop
-from support.state import State
+from support.cli import Stop, say
+from support.devices import RANK, barrier, data_parallel, total
+from support.errors import reading, require
+from support.files import is_ours, is_vacant, read_tensors, write_tensors
+from support.muon import Optimizer
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def sources(root: Path) -> list[Path]:
+    return sorted([*root.glob("[!.]*.py"), *root.glob("support/**/[!.]*.py")])  # editors' locks are hidden
+
+
+def current() -> dict[str, Any]:
+    """`source` tells any two edits apart. The others are None outside a git checkout."""
+    files = sources(ROOT)
+    source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:8]
+    code: dict[str, Any] = {"source": source, "commit": None, "edited": None}
+    with suppress(OSError, subprocess.CalledProcessError):
+        edited = git("status", "--porcelain", "--", *map(str, files))
+        code |= {"commit": git("rev-parse", "HEAD"), "edited": bool(edited)}
+    return code
+
+
+def git(*arguments: str) -> str:
+    """Of this checkout, and never of a project in whose folder we are installed."""
+    command = ["git", "--no-optional-locks", f"--git-dir={ROOT / '.git'}", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def describe(code: dict[str, Any]) -> str:
+    commit = (
+        f"commit {code['commit'][:7]}{' with edits' if code['edited'] else ''}, " if code["commit"] else ""
+    )
+    return f"{commit}source {code['source']}"
+
+
+def history(earlier: list[dict[str, Any]], folder: Path, step: int, steps: int) -> list[dict[str, Any]]:
+    """Each code that has trained the run, and from which step. A change is announced."""
+    code = current()
+    if earlier and earlier[-1]["source"] == code["source"]:
+        return earlier
+    if earlier:
+        cause = f"{folder} was trained with other code ({describe(earlier[-1])}) than this ({describe(code)})"
+        effect = (
+            "It is finished, so this code trains nothing" if step == steps else "It goes on with this code"
+        )
+        say(f"warning: {cause}. {effect}. To start afresh, choose another --out")
+    return earlier if step == steps else [*earlier, code | {"step": step}]
+
+
+class State:
+    def __init__(
+        self, start: Checkpoint, optimizer: Optimizer, averages: Iterable[str], compile: bool
+    ) -> None:
+        self.model = start.model
+        self.spec = start.spec
+        self.stats = start.stats
+        self.device = start.device
+        self.optimizer = optimizer
+        self.frozen = {name: p for name, p in self.model.named_parameters() if not p.requires_grad}
+        self.averages = {name: self.twin() for name in averages}
+        self.step = 0  # how many have been taken
+        if compile:
+            self.model.compile_blocks()
+        self.net = data_parallel(self.model)
+
+    def twin(self) -> RiT:
+        """A copy of the model that shares its frozen weights."""
+        shared = {id(parameter): parameter for parameter in self.frozen.values()}
+        return copy.deepcopy(self.model, shared).requires_grad_(False)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """On the CPU, with names such as raw.labels, ema.labels and adam.labels.exp_avg."""
+        tensors: dict[str, Tensor] = {}
+        for name, net in {"raw": self.model, **self.averages}.items():
+            left_out = self.left_out(name)
+            tensors |= {f"{name}.{k}": value for k, value in net.state_dict().items() if k not in left_out}
+        tensors |= {f"adam.{name}": value for name, value in self.optimizer.tensors().items()}
+        return {key: value.cpu() for key, value in tensors.items()}
+
+    def left_out(self, name: str) -> Mapping[str, Tensor]:
+        """Frozen weights are stored once, with the average that sampling reads."""
+        return {} if name == "ema" else self.frozen
+
+    def restore(self, path: Path) -> dict[str, Any]:
+        """Load saved `tensors`, a part at a time to spare memory. Returns the record saved with them."""
+        with reading(path, "this run's checkpoint"):
+            for name, net in {"raw": self.model, **self.averages}.items():
+                net.load_state_dict({**self.left_out(name), **read_tensors(path, f"{name}.")[0]})
+            moments, record = read_tensors(path, "adam.")
+            self.step = record["step"]
+            self.optimizer.restore(moments)
+        return record
+
+
+# The length and rate come from the run by another way, and whether to compile is the machine's business.
+NOT_SUPPLIED = ("out", "steps", "epochs", "lr", "compile")
+
+
+def recorded_flags(folder: Path) -> dict[str, Any]:
+    """Those of the run in this folder, whether or not it has saved. Empty if there is none."""
+    if is_vacant(folder):
+        return {}
+    require(is_ours(folder / "run.json"), f"{folder} holds other files. Choose another --out")
+    flags = checkpoint.read_run(folder)[1]
+    require(flags, f"{folder} holds only weights to sample from. Pass it as --init-from")
+    return flags
+
+
+def stored_flags(folder: Path) -> dict[str, Any]:
+    """Those of the run that resumes here. Empty if training starts at step 0."""
+    flags = recorded_flags(folder)
+    return flags if (folder / STATE).exists() else {}
+
+
+def with_recorded_flags(defaults: Any, folder: Path) -> Any:
+    """A flag that the run never recorded keeps its default."""
+    recorded = recorded_flags(folder)
+    if not recorded:
+        return defaults
+    if not (folder / STATE).exists():
+        say(f"{folder} never saved. It starts again, with its own flags in place of omitted ones")
+    names = [field.name for field in fields(defaults) if field.name not in NOT_SUPPLIED]
+    flags = {name: recorded[name] for name in names if name in recorded}
+    flags["cache"] = checkpoint.find_cache(recorded) or Path(recorded["cache"])
+    flags["stats"] = recorded["stats"] and Path(recorded["stats"])
+    own = folder / decoders.FILE  # a copy of the one that it was given
+    flags["decoder"] = own if recorded["decoder"] and own.exists() else None
+    return replace(defaults, **flags)
+
+
+def unsaved_plan(config: Any, fixed: Iterable[str], cache: Cache) -> dict[str, Any]:
+    """The length and rate of an attempt that never saved, if this is the same run again."""
+    recorded = recorded_flags(config.out)
+    same = recorded.get("cache_id") == cache.info["id"]
+    same &= all(recorded.get(key) == getattr(config, key) for key in fixed)
+    return {"steps": recorded["steps"], "lr": recorded["lr"]} if same else {}
+
+
+def reopen(config: Any, fixed: Iterable[str], cache: Cache) -> Checkpoint:
+    """The run at `config.out` without its weights, if the cache and the `fixed` flags agree with it."""
+    spec, stored = checkpoint.read_run(config.out)
+    changes = []
+    for key in fixed:
+        given = getattr(config, key)
+        before = stored.get(key, getattr(type(config), key))
+        actual = spec.flags().get(key, before)  # such as the shift that its default stood for
+        if key == "init_from" and given and before and os.path.abspath(given) == os.path.abspath(before):
+            continue
+        if given not in (before, actual):
+            changes.append(f"{key} {actual}, not {given}")
+    if (spec.encoder, spec.size) != (cache.encoder, cache.size):
+        changes.append(f"a cache of {spec.encoder} at size {spec.size}, not {cache.encoder} at {cache.size}")
+    elif not len(cache.rows_of(stored["cache_id"])):
+        changes.append(f"a cache of other images than {cache.folder}")
+    advice = "Match that, or choose another --out"
+    require(not changes, f"{config.out} was trained with {'; '.join(changes)}. {advice}")
+    return Checkpoint(RiT(spec.shape), spec, load_stats(config.out), config.out / decoders.FILE)
+
+
+def data_of(stored: dict[str, Any], cache: Cache, held_out: int | None) -> dict[str, Any]:
+    """Which images a run trains on. It keeps them, and its split, for life."""
+    identity = stored.get("cache_id", cache.info["id"])
+    if identity != cache.info["id"]:
+        say(f"{cache.folder} has gained images, which this run leaves out. A new one can --init-from it")
+    wanted = spare(len(cache)) if held_out is None else held_out
+    least = stored.get("least_held_out", 0) if stored else wanted
+    return {"cache_id": identity, "cache_folder": cache.folder.resolve(), "least_held_out": least}
+
+
+def restore(state: State, folder: Path, steps: int, new_rate: bool) -> dict[str, Any]:
+    """Load the saved step, and return its record. A length or rate that no step would follow is refused."""
+    record = state.restore(folder / STATE)
+    useful = state.step < steps or (state.step == steps and not new_rate)
+    require(useful, f"{folder} is already at step {state.step}. Ask for more, or choose another --out")
+    return record
 
 
 class Run:
@@ -39,7 +219,7 @@ class Run:
         own = self.folder / decoders.FILE
         candidates = [cache.folder / decoders.FILE, inherited]
         path = self.training["decoder"] or next((path for path in candidates if path and path.exists()), None)
-        decoder = released.find_decoder(path, spec.encoder, spec.size, "previews") if RANK == 0 else None
+        decoder = official.find_decoder(path, spec.encoder, spec.size, "previews") if RANK == 0 else None
         barrier()  # every process has looked at the folder before anything in it changes
         if RANK == 0:
             # A resume's new rate or length waits for its first save: one that blows up must not be kept.

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from model import RiT
-from support import checkpoint, released
+from support import checkpoint, official
 from support.cache import Cache
 from support.checkpoint import Checkpoint, Spec, default_guidance
 from support.errors import flag, require
@@ -20,9 +20,9 @@ INHERITED = ("model", "prediction", "cls", "standardize", "label_std")  # flags 
 def fine_tuned(name: str, config: Any, cache: Cache, job: Job) -> Checkpoint:
     """The source's averaged weights and its statistics, with a label table for the cache's classes."""
     if name == "rit-xl":  # refuse now what would be refused after the download
-        check_source(checkpoint.official_spec(released.XL), config, cache)
-        job.require_card(released.XL)
-        job.require_disk(released.XL, released.missing_bytes())
+        check_source(checkpoint.official_spec(official.XL), config, cache)
+        job.require_card(official.XL)
+        job.require_disk(official.XL, official.missing_bytes())
     source = checkpoint.load_together(name, "ema", config.stats)
     old = source.spec
     check_source(old, config, cache)

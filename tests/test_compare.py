@@ -14,7 +14,7 @@ from helpers import call, commit_checkout, make_photos
 import encode
 import sample
 import train
-from support import batches, pretrained, provenance
+from support import batches, pretrained
 from support.cache import Cache, pixel_hashes
 from support.errors import UserError
 from support.monitor import Monitor
@@ -66,7 +66,7 @@ def test_noise_seldom_gets_a_verdict():
 
 def test_an_edit_is_judged_against_a_revision_and_never_by_an_old_result(tiny, monkeypatch, at_call):
     root = commit_checkout(Path("fork").absolute())
-    monkeypatch.setattr(provenance, "ROOT", root)
+    monkeypatch.setattr("support.run.ROOT", root)
     flow = (root / "flow.py").read_text()
     (root / "flow.py").write_text(flow.replace("error.square()", "0.5 * error.square()"))
     flags = *tiny, "--against", "HEAD", "--seeds", 1, "--jobs", 1

@@ -10,12 +10,12 @@ from helpers import ROOT, call, make_photos
 
 import decode
 import encode
-import support.pairs
+import support.decoder_fit
 from support import decoders
 from support.cache import Cache
+from support.decoder_fit import Pairs
 from support.decoders import ConvDecoder, DecoderShape
 from support.errors import UserError
-from support.pairs import Pairs
 
 
 @pytest.fixture
@@ -44,8 +44,8 @@ def test_the_fitted_decoder_beats_the_mean_image_even_after_the_images_move():
 
 def test_an_interrupted_fit_resumes_bit_identical(bare, monkeypatch):
     monkeypatch.setattr(decode, "SAVE_EVERY", 2)  # so it resumes in the second of three lots
-    monkeypatch.setattr(support.pairs, "POOL_BYTES", 8 * 3 * 32**2)
-    monkeypatch.setattr(support.pairs, "LEAST_ROUND", 1)
+    monkeypatch.setattr(support.decoder_fit, "POOL_BYTES", 8 * 3 * 32**2)
+    monkeypatch.setattr(support.decoder_fit, "LEAST_ROUND", 1)
     flags, path = ("--steps", 5, "--width", 32, "--batch", 4), Path("cache", decoders.FILE)
     call(decode, *flags)
     whole = path.read_bytes()
@@ -69,8 +69,8 @@ def test_an_interrupted_fit_resumes_bit_identical(bare, monkeypatch):
 
 
 def test_lots_are_bounded_and_pair_every_training_image_with_its_own_features(bare, pipeline, monkeypatch):
-    monkeypatch.setattr(support.pairs, "POOL_BYTES", 8 * 3 * 32**2)
-    monkeypatch.setattr(support.pairs, "LEAST_ROUND", 1)
+    monkeypatch.setattr(support.decoder_fit, "POOL_BYTES", 8 * 3 * 32**2)
+    monkeypatch.setattr(support.decoder_fit, "LEAST_ROUND", 1)
     pairs, seen = Pairs(bare, pipeline / "photos", batch=8), set()
     encoder, stored = (
         encode.Encoder("dinov2-s", 32),

@@ -22,7 +22,7 @@ import fid
 import geometry
 import sample
 import train
-from support import checkpoint, cli, download, pretrained, released
+from support import checkpoint, cli, download, official, pretrained
 from support.errors import UserError
 
 BAD = [
@@ -101,7 +101,7 @@ class Payload:
 
 def test_objects_among_an_official_files_flags_are_read_past_and_never_run():
     flags = {"out": Path("x"), "lr": np.float64(1), "mean": np.ones(2), "hook": Payload(), "pred_type": "v"}
-    torch.save(released.unpickle(TINY) | {"args": argparse.Namespace(**flags)}, "objects.pth")
+    torch.save(official.unpickle(TINY) | {"args": argparse.Namespace(**flags)}, "objects.pth")
     ours, plain = (checkpoint.load(name, stats=TINY_STATS) for name in ("objects.pth", str(TINY)))
     torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict())
     assert ours.spec.prediction == "v" and not Path("executed").exists()
@@ -111,9 +111,9 @@ def test_objects_among_an_official_files_flags_are_read_past_and_never_run():
 def test_pickled_objects_in_place_of_weights_are_refused_and_never_run(zipped):
     torch.save({"model_ema1": Payload()}, path := Path("bad.pth"), _use_new_zipfile_serialization=zipped)
     readers = (
-        lambda: released.read_rit(path, "ema"),
-        lambda: released.read_stats(path),
-        lambda: released.read_decoder(path, "dinov2-s", 256),
+        lambda: official.read_rit(path, "ema"),
+        lambda: official.read_stats(path),
+        lambda: official.read_decoder(path, "dinov2-s", 256),
         lambda: pretrained.inception(path, torch.device("cpu")),
     )
     for read in readers:
@@ -123,7 +123,7 @@ def test_pickled_objects_in_place_of_weights_are_refused_and_never_run(zipped):
 
 
 def test_an_official_file_needs_every_weight_and_nothing_else():
-    weights = released.unpickle(TINY)["model_ema1"]
+    weights = official.unpickle(TINY)["model_ema1"]
     torch.save({"model_ema1": weights}, "bare.pth")
     assert checkpoint.load("bare.pth", stats=TINY_STATS).spec.shape.depth == 3
     del weights["net.blocks.1.mlp.w3.bias"]
@@ -162,13 +162,13 @@ def server(tmp_path, monkeypatch):
 def test_rit_xl_by_name_fetches_and_checks_its_files(server, monkeypatch, capsys):
     monkeypatch.setattr(download, "hf_hub_download", lambda repo, name: {"le723z/RiT": TINY}[repo])
     monkeypatch.setattr(download, "try_to_load_from_cache", lambda repo, name: None)
-    monkeypatch.setattr(released, "STATS_URL", f"{server}/{TINY_STATS.name}")
+    monkeypatch.setattr(official, "STATS_URL", f"{server}/{TINY_STATS.name}")
     with pytest.raises(UserError, match="not the published file"):
         checkpoint.load("rit-xl")
     assert not any(contents(Path("torch")).values()) and "13.5 GB" in capsys.readouterr().err
-    monkeypatch.setattr(released, "STATS_SHA256", hashlib.sha256(TINY_STATS.read_bytes()).hexdigest())
+    monkeypatch.setattr(official, "STATS_SHA256", hashlib.sha256(TINY_STATS.read_bytes()).hexdigest())
     assert checkpoint.load("rit-xl").spec.guidance == 3.7
-    monkeypatch.setattr(released, "STATS_URL", f"{server}/gone/{TINY_STATS.name}")
+    monkeypatch.setattr(official, "STATS_URL", f"{server}/gone/{TINY_STATS.name}")
     assert checkpoint.load("rit-xl").stats.mean.shape == (17, 24)  # from the first download
     with pytest.raises(UserError, match=r"missing.pt \(1 MB\).*pass it"):
         download.from_url(f"{server}/missing.pt", "1 MB", "pass it", "00")

@@ -20,7 +20,7 @@ from model import SIZES
 from support import devices
 from support.cache import Cache
 from support.memory import Job
-from support.meter import Meter
+from support.monitor import Meter
 
 pytestmark = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")

@@ -13,7 +13,7 @@ from helpers import OFFICIAL, call, launch, write_cache
 import sample
 import train
 from model import RiT
-from support import devices, download, released
+from support import devices, download, official
 from support.errors import UserError
 
 GB = 10**9
@@ -100,7 +100,7 @@ def test_a_cache_that_the_released_model_cannot_read_is_refused_before_the_downl
 def test_training_from_scratch_is_told_the_largest_size_that_fits(card):
     card(12.6 * GB)
     with pytest.raises(UserError, match="--model b would fit"):
-        train.Job.of(train.Config(), torch.device("cuda")).require_card(released.XL)
+        train.Job.of(train.Config(), torch.device("cuda")).require_card(official.XL)
 
 
 def test_a_gpu_that_torch_cannot_use_stops_the_job_but_not_the_help(monkeypatch, capsys):

@@ -14,9 +14,9 @@ from torchvision.datasets.folder import pil_loader
 
 import decode
 import encode
-from support import pictures
 from support.cache import Cache, pixel_hashes
 from support.errors import UserError
+from support.pixels import RAW, prepare
 
 # Published matrices from linear RGB to XYZ under D50, which ICC profiles use.
 SRGB = np.array([[0.43607, 0.38515, 0.14307], [0.22249, 0.71687, 0.06061], [0.01392, 0.09708, 0.71410]])
@@ -66,8 +66,8 @@ def saved(image, kind, **options):
     return file.getvalue()
 
 
-def error(data, expected=SCENE, pixels=pictures.SRGB):
-    return np.abs(pictures.prepare(data, 32, pixels) - np.array(expected.convert("RGB"), float)).mean()
+def error(data, expected=SCENE, pixels="srgb"):
+    return np.abs(prepare(data, 32, pixels) - np.array(expected.convert("RGB"), float)).mean()
 
 
 @pytest.mark.parametrize("kind", ["png", "tiff", "webp", "jpeg"])
@@ -75,7 +75,7 @@ def test_a_colour_profile_is_converted(kind):
     image, icc = in_adobe_rgb(SCENE)
     options = {"jpeg": {"quality": 100, "subsampling": 0}, "webp": {"lossless": True}}.get(kind, {})
     data = saved(image, kind, icc_profile=icc, **options)
-    assert error(data) < 1.5 and error(data, pixels=pictures.RAW) > 5
+    assert error(data) < 1.5 and error(data, pixels=RAW) > 5
 
 
 def test_a_grey_profile_is_converted():
@@ -126,7 +126,7 @@ def test_a_flaw_in_metadata_costs_no_photo(flaw):
 
 def test_damaged_pixels_are_still_refused_beside_flawed_metadata():
     with pytest.raises(OSError):
-        pictures.prepare(flawed()["a wrong checksum"][:-200], 32)
+        prepare(flawed()["a wrong checksum"][:-200], 32)
 
 
 def tiff(data, bits, photometric):
@@ -148,7 +148,7 @@ def test_deep_greys_load_as_declared():
     assert error(saved(Image.fromarray(half), "png", transparency=1), Image.fromarray(on_white)) == 0
     for undeclared in (saved(Image.fromarray(twelve), "png"), saved(SCENE.convert("I"), "tiff")):
         with pytest.raises(UserError, match="may hold 8 to 12 bits"):
-            pictures.prepare(undeclared, 32)
+            prepare(undeclared, 32)
 
 
 def tagged_photos():
@@ -177,7 +177,7 @@ def test_raw_pixels_are_torchvisions_and_the_cache_remembers_it():
 def test_a_cache_that_records_no_way_of_reading_still_finds_its_photos(monkeypatch):
     tagged_photos()
     with monkeypatch.context() as patch:
-        patch.setattr(pictures, "to_srgb", lambda *_: None)
+        patch.setattr("support.pixels.to_srgb", lambda *_: None)
         call(encode, "--images", "photos", "--size", 32)
     info = json.loads(Path("cache/cache.json").read_text())
     del info["pixels"]

@@ -8,7 +8,7 @@ import pytest
 from helpers import TINY_DECODER, call, contents, copy_checkout, git, launch
 
 import train
-from support import provenance
+from support import run
 from support.errors import UserError
 
 NANO = "--model", "nano", "--batch", 4, "--steps"
@@ -24,7 +24,7 @@ def test_a_run_records_its_code_and_says_when_that_changes(cache, monkeypatch, c
     git("add", "*.py")
     git("commit", "-m", "first")
     Path(".#train.py").symlink_to("an editor's lock")
-    monkeypatch.setattr(provenance, "ROOT", Path.cwd())
+    monkeypatch.setattr(run, "ROOT", Path.cwd())
     for steps in (1, 2):
         call(train, *NANO, steps)
     assert "other code" not in capsys.readouterr().err
@@ -41,8 +41,8 @@ def test_an_installed_copy_does_not_take_the_commit_of_the_project_around_it(mon
     git("init")
     git("commit", "--allow-empty", "-m", "theirs")
     copy_checkout(Path("venv/nanorit"))
-    monkeypatch.setattr(provenance, "ROOT", Path("venv/nanorit").absolute())
-    assert provenance.current()["commit"] is None
+    monkeypatch.setattr(run, "ROOT", Path("venv/nanorit").absolute())
+    assert run.current()["commit"] is None
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def test_losing_wandb_costs_no_checkpoint(cache, monkeypatch, capsys):
 
 
 def test_wandb_needs_its_extra(cache, monkeypatch):
-    monkeypatch.setattr("support.tracking.find_spec", lambda name: None)
+    monkeypatch.setattr("support.monitor.find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install wandb"):
         call(train, *NANO, 1, "--wandb", "flowers")
     assert not Path("out").exists()

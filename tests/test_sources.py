@@ -301,7 +301,7 @@ def test_the_advice_works():
 
 
 def test_shards_need_the_extra(monkeypatch):
-    monkeypatch.setattr("support.shards.find_spec", lambda name: None)
+    monkeypatch.setattr("support.hf_datasets.find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install datasets"):
         Images(Path(as_plain_parquet()))
 

@@ -31,10 +31,9 @@ from support.cache import Cache
 from support.checkpoint import STATE, Checkpoint, Spec
 from support.errors import UserError
 from support.files import read_tensors
-from support.meter import Meter
-from support.optimizer import Optimizer
-from support.state import State
-from support.validation import FixedLoss
+from support.monitor import FixedLoss, Meter
+from support.muon import Optimizer
+from support.run import State
 
 CPU = torch.device("cpu")
 NANO = "--model", "nano", "--batch", 8

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from support import optimizer
-from support.optimizer import Optimizer
+from support import muon
+from support.muon import Optimizer
 
 
 @pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
@@ -13,7 +13,7 @@ def test_orthogonalizing_keeps_the_singular_vectors_and_levels_the_values(shape)
     matrices = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0))
     matrices *= torch.tensor([1e-3, 1, 1e3])[:, None, None]
     u, _, vt = torch.linalg.svd(matrices, full_matrices=False)
-    core = u.mT @ optimizer.orthogonalize(matrices) @ vt.mT
+    core = u.mT @ muon.orthogonalize(matrices) @ vt.mT
     values = core.diagonal(dim1=1, dim2=2)
     torch.testing.assert_close(core, values.diag_embed(), atol=1e-4, rtol=0)
     assert values.min() > 0.6 and values.max() < 1.25
@@ -26,7 +26,7 @@ def test_both_groups_match_torchs_optimisers_on_a_schedule():
     ours = Optimizer(net, 0.01, [layer.weight for layer in net], muon_lr=0.05)
     theirs = [
         torch.optim.Adam([layer.bias for layer in twin], 0.01, (0.9, 0.95)),
-        torch.optim.Muon([layer.weight for layer in twin], 0.05, 0, ns_steps=optimizer.NEWTON_SCHULZ_STEPS),
+        torch.optim.Muon([layer.weight for layer in twin], 0.05, 0, ns_steps=muon.NEWTON_SCHULZ_STEPS),
     ]
     for share in (1, 0.5, 0.1):
         for mine, other in zip(net.parameters(), twin.parameters(), strict=True):

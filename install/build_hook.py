@@ -11,12 +11,12 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 class Hook(BuildHookInterface):
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         root = Path(self.root)
-        namespace = root / "support/namespace.py"
+        namespace = root / "install/namespace.py"
         if version == "editable":
             files = {"__init__.py": f"{namespace.read_text(encoding='utf-8')}\ninstall({str(root)!r})\n"}
         else:
             qualify = runpy.run_path(str(namespace))["qualify"]
-            paths = {*root.glob("*.py"), *root.glob("support/*.py")} - {namespace, Path(__file__)}
+            paths = [*root.glob("*.py"), *root.glob("support/*.py")]
             sources = {path.relative_to(root).as_posix(): path.read_text(encoding="utf-8") for path in paths}
             files = {name: qualify(source, root) for name, source in sources.items()}
             files["__init__.py"] = files.pop("nanorit.py")

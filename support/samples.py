@@ -23,12 +23,10 @@ from support.checkpoint import Checkpoint
 from support.classes import folder_names, synonyms
 from support.cli import progress
 from support.decoders import Decoder
+from support.devices import RANK, WORLD, barrier, gather, on_first
 from support.errors import require
 from support.figures import save_sheet
-from support.files import atomic, fingerprint, is_vacant, write_json
-from support.lock import Busy, locked
-from support.own_files import samples_record
-from support.parallel import RANK, WORLD, barrier, gather, on_first
+from support.files import Busy, atomic, fingerprint, is_vacant, locked, samples_record, write_json
 
 NUMBERED = Path("out/samples")
 OURS = ("images", "grid.png", "latents.npy", "samples.npz", "samples.json")

@@ -1,15 +1,19 @@
-"""A cache's features beside the pixels that they came from, for fitting a decoder."""
+"""What a decoder's fit reads and saves: features beside their pixels, and its state in the cache's fit/."""
 
 import math
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from torch import Tensor
+from torch import Tensor, nn
 
+from support.batches import spread
 from support.cache import Cache
 from support.cli import say
-from support.errors import UserError, require
-from support.images import Images, spread
+from support.errors import UserError, reading, require
+from support.files import read_metadata, read_tensors, write_tensors
+from support.images import Images
+from support.muon import Optimizer
 
 POOL_BYTES = 2**27  # of pixels in memory at once
 LEAST_ROUND = 400  # steps through all lots, or a GPU would spend its time reading a few of them again
@@ -68,3 +72,35 @@ class Pairs:
         """Raw features, and 8-bit pixels."""
         chosen = spread(len(self.held_rows), most)
         return self.cache.read(self.held_rows[chosen]), self.held_pixels[chosen]
+
+
+class Unfinished:
+    def __init__(self, cache: Path, settings: str, overwrite: bool) -> None:
+        """`step` is where the fit goes on from: 0, unless one with these settings was saved."""
+        self.path = cache / "fit" / "state.safetensors"
+        self.settings = settings
+        saved: Any = read_metadata(self.path) if self.path.exists() else {"settings": settings, "step": 0}
+        same = saved["settings"] == settings
+        advice = f"Match that, or delete {self.path}"
+        require(same or overwrite, f"there is an unfinished fit with {saved['settings']}. {advice}")
+        self.step = saved["step"] if same else 0
+
+    def preview(self, step: int) -> Path:
+        return self.path.with_name(f"{step:07}.png")
+
+    def begin(self, nets: nn.Module, optimizers: dict[str, Optimizer]) -> None:
+        """Load what was saved, or else clear an earlier fit's previews."""
+        if self.step == 0:
+            for stale in self.path.parent.glob("[0-9]" * 7 + ".png"):
+                stale.unlink()
+            return
+        with reading(self.path, "an unfinished fit"):
+            nets.load_state_dict(read_tensors(self.path, "nets.")[0])
+            for name, optimizer in optimizers.items():
+                optimizer.restore(read_tensors(self.path, f"{name}.")[0])
+
+    def save(self, nets: nn.Module, optimizers: dict[str, Optimizer], step: int) -> None:
+        tensors = nets.state_dict(prefix="nets.")
+        for name, optimizer in optimizers.items():
+            tensors |= {f"{name}.{key}": value for key, value in optimizer.tensors().items()}
+        write_tensors(self.path, tensors, {"settings": self.settings, "step": step})
