@@ -38,7 +38,7 @@ JUDGE = "resnet18.a1_in1k"  # no loss uses it
 @dataclass
 class Config:
     cache: Path = Path("cache")
-    """The decoder is written into this cache, and training copies it into the run."""
+    """The decoder is written into this cache, and a new run takes a copy of it."""
     images: Path | None = None
     """The cache's images, if they have moved since encoding."""
     steps: int = 2000

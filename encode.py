@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
-from support import cli, decoders, devices, official, pretrained
+from support import cli, decoders, devices, pretrained
 from support.batches import spread
 from support.cache import Cache
 from support.cache_writer import CacheWriter
@@ -81,16 +81,17 @@ def draw_reconstructions(
     cache: Cache, images: Images, asked: Path | None, device: torch.device
 ) -> Path | None:
     """What a decoder keeps of a few images. No sample will be better."""
-    fitted = cache.folder / decoders.FILE
-    path = asked or (fitted if fitted.exists() else None)
-    decoder = official.find_decoder(path, cache.encoder, cache.size, "reconstruction sheet yet")
+    sheet = cache.folder / "reconstructions.png"
+    if sheet.exists() and not asked:
+        return sheet
+    path = asked or decoders.first_in(cache.folder)
+    decoder = decoders.read_optional(path, cache.encoder, cache.size, "reconstruction sheet yet")
     if decoder is None:
         return None
     _, pixels = images.read(spread(len(images), 8), cache.size)
     rows, pixels = cache.find(pixels)
     if len(rows) == 0:
         return None
-    sheet = cache.folder / "reconstructions.png"
     decoder.to(device).save_reconstructions(sheet, cache.read(rows), pixels)
     return sheet
 
@@ -103,7 +104,7 @@ def main(config: Config) -> dict[str, Any]:
     images.announce()
     encoder = Encoder(config.encoder, config.size, config.weights).to(device)
     if config.decoder:
-        official.read_decoder(config.decoder, encoder.name, config.size)  # complain now, not in an hour
+        decoders.read(config.decoder, encoder.name, config.size)  # complain now, not in an hour
     plan = {
         "encoder": encoder.name,
         "size": config.size,

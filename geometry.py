@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from encode import ENCODERS, Encoder, require_size
-from support import cli, devices, figures, official, pretrained
+from support import cli, decoders, devices, figures, pretrained
 from support.decoders import Decoder
 from support.errors import require, require_at_least
 from support.files import exclusive, is_ours, is_vacant, write_json
@@ -255,7 +255,7 @@ def main(config: Config) -> dict[str, Any]:
     require(first or not config.decoder, "--decoder needs its DINOv2 space in --spaces")
     decoder = None
     if first and config.pairs:
-        decoder = official.find_decoder(config.decoder, first, config.size, "interpolation")
+        decoder = decoders.read_optional(config.decoder, first, config.size, "interpolation")
 
     spaces: dict[str, Any] = {}
     for space, embed in embeddings.items():

@@ -23,7 +23,7 @@ import sample
 import train
 from encode import ENCODERS, Encoder
 from sample import Settings
-from support import checkpoint, cli, devices, official
+from support import checkpoint, cli, decoders, devices
 from support.checkpoint import Checkpoint
 from support.classes import choose_labels
 from support.decoders import Decoder
@@ -86,7 +86,7 @@ class Pipeline:
 
     @cached_property
     def decoder(self) -> Decoder:
-        decoder = official.read_decoder(self.loaded.decoder, self.spec.encoder, self.spec.size)
+        decoder = decoders.read(self.loaded.decoder, self.spec.encoder, self.spec.size)
         return decoder.to(self.loaded.device)
 
     def sample(self, classes: Classes = (), **settings: Any) -> list[Image.Image]:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 import flow
 from model import RiT, Shape
-from support import checkpoint, cli, devices, official
+from support import checkpoint, cli, decoders, devices
 from support.checkpoint import Checkpoint, Spec
 from support.classes import choose_labels
 from support.errors import require, require_at_least
@@ -276,9 +276,9 @@ def main(config: Config) -> dict[str, Any]:
     if config.compile:
         loaded.model.compile_blocks()
     if config.latents and not config.npz:  # then the pictures are optional
-        decoder = official.find_decoder(config.decoder, spec.encoder, spec.size, "pictures")
+        decoder = decoders.read_optional(config.decoder, spec.encoder, spec.size, "pictures")
     else:
-        decoder = official.read_decoder(config.decoder, spec.encoder, spec.size)
+        decoder = decoders.read(config.decoder, spec.encoder, spec.size)
     if decoder:
         cli.say(f"decoder: {config.decoder or 'the released one'}")
         decoder.to(device)

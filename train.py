@@ -68,7 +68,7 @@ class Config:
     stats: Path | None = None
     """An official checkpoint's normalization_stats.pt, instead of a download."""
     decoder: Path | None = None
-    """A decoder for the previews, instead of the cache's or the released one."""
+    """The run's decoder. It replaces the one that the run has. Default: a copy of the cache's."""
     steps: int | None = None
     epochs: int | None = None
     """Default: 800, or the length that a resumed run was given."""

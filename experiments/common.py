@@ -14,7 +14,7 @@ import flow
 import sample
 from fid import Moments, extractor, frechet
 from model import SIZES, RiT, Shape
-from support import checkpoint, devices, errors, files, official
+from support import checkpoint, decoders, devices, errors, files
 from support.batches import spread
 from support.checkpoint import Spec
 from support.images import Images
@@ -41,7 +41,7 @@ class Sampler:
         self.loaded = checkpoint.load(ckpt or checkpoint.newest()).to(self.device)
         self.model = self.loaded.model
         self.spec = self.loaded.spec
-        self.decoder = official.read_decoder(self.loaded.decoder, self.spec.encoder, self.spec.size)
+        self.decoder = decoders.read(self.loaded.decoder, self.spec.encoder, self.spec.size)
         self.decoder.to(self.device)
 
     def draw(self, config: sample.Settings, num: int, seed: int = 0) -> tuple[Tensor, int, float]:

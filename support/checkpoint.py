@@ -84,22 +84,23 @@ def read_run(folder: Path) -> tuple[Spec, dict[str, Any]]:
 
 
 def find_cache(training: dict[str, Any]) -> Path | None:
-    """Where the cache that a run was trained on is now, if it is in a likely place."""
-    for name in filter(None, (training.get("cache"), training.get("cache_folder"), "cache")):
-        with suppress(UserError, KeyError):
+    """The cache that a run was trained on, if it is where the run was told, by relative or absolute path."""
+    for name in filter(None, (training.get("cache"), training.get("cache_folder"))):
+        with suppress(UserError, OSError, KeyError):  # another user's folder may be unreadable
             info = read_json(Path(name, "cache.json"), "a cache", cache.FORMAT)
             if training["cache_id"] in (info["id"], *info.get("earlier", ())):
                 return Path(name)
     return None
 
 
-def find_decoder(folder: Path, training: dict[str, Any]) -> Path | None:
-    """The one fitted on the run's cache may be newer than the run's copy. Only --decoder beats it."""
-    run = folder.resolve().parent.parent
-    if folder.resolve().parent.name == "snapshots" and not training and is_ours(run / "run.json"):
-        return find_decoder(run, read_run(run)[1])  # so that all of a run's snapshots compare
-    places = [folder] if training.get("decoder") else [find_cache(training), folder]
-    return next((path for place in places if place and (path := place / decoders.FILE).exists()), None)
+def decoder_of(folder: Path) -> Path | None:
+    """A run's own. One that has none takes its cache's, and a snapshot that has none takes its run's."""
+    if own := decoders.first_in(folder):
+        return own
+    parent = folder.resolve().parent
+    if parent.name == "snapshots" and is_ours(parent.parent / "run.json"):
+        return decoder_of(parent.parent)
+    return decoders.first_in(find_cache(read_run(folder)[1]))
 
 
 def export(folder: Path, loaded: Checkpoint, decoder: decoders.Decoder | None) -> None:
@@ -139,7 +140,7 @@ def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoi
             tensors = read_tensors(path / STATE, "ema.")[0] | tensors
         model = RiT.from_weights(spec.shape, tensors)
         step = record["step"]
-    return Checkpoint(model, spec, load_stats(path), find_decoder(path, training), step)
+    return Checkpoint(model, spec, load_stats(path), decoder_of(path), step)
 
 
 def load_together(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoint:

@@ -1,8 +1,11 @@
 """The networks from features back to pixels: a small convolutional one, and RAE's ViT.
 
 Each takes raw features, (B, 1+N, C), to pictures in about [0, 1], (B, 3, size, size).
+
+One rule chooses a run's decoder: --decoder, else its own, else its cache's, else the released one.
 """
 
+import os
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +19,9 @@ from torch import Tensor, nn
 
 from flow import Stats
 from model import position_table
-from support.errors import reading
+from support import official
+from support.cli import say
+from support.errors import UserError, reading, require
 from support.figures import save_sheet
 from support.files import read_tensors, write_tensors
 
@@ -194,17 +199,43 @@ def blend_matrix(grid: int) -> Tensor:
     return F.interpolate(weights[None, None], scale_factor=(2, 1), mode="bicubic")[0, 0]
 
 
-def from_weights(shape: DecoderShape, weights: dict[str, Tensor]) -> Decoder:
+def from_weights(shape: dict[str, Any], weights: dict[str, Tensor]) -> Decoder:
     with torch.device("meta"):
-        decoder = ViTDecoder(shape) if isinstance(shape, ViTShape) else ConvDecoder(shape)
-    decoder.load_state_dict(weights, assign=True)
+        decoder = ViTDecoder(ViTShape(**shape)) if "heads" in shape else ConvDecoder(DecoderShape(**shape))
+    decoder.load_state_dict({key: value.float() for key, value in weights.items()}, assign=True)
     return decoder.eval()
 
 
-def load(path: Path) -> tuple[Decoder, str]:
-    """A stored decoder, and the name of the encoder whose features it reads."""
-    stored, info = read_tensors(path)
-    weights = {key: value.float() for key, value in stored.items()}
-    with reading(path, "a fitted decoder"):
-        shape = ViTShape(**info["shape"]) if "heads" in info["shape"] else DecoderShape(**info["shape"])
-        return from_weights(shape, weights), info["encoder"]
+def first_in(*folders: Path | None) -> Path | None:
+    """The decoder of the first of these folders that has one. None stands for the released one."""
+    paths = (folder / FILE for folder in folders if folder)
+    return next(filter(os.path.exists, paths), None)
+
+
+def read(path: Path | None, encoder: str, size: int) -> Decoder:
+    """The decoder at `path`, ours or RAE's, or else the released one for these features."""
+    path = path or official.download_decoder(encoder, size)
+    if path.suffix == ".safetensors":
+        weights, info = read_tensors(path)
+        with reading(path, "a fitted decoder"):
+            decoder = from_weights(info["shape"], weights)
+            made_for = info["encoder"]
+    else:
+        with reading(path, "an RAE decoder"):
+            decoder = from_weights(*official.convert_decoder(official.unpickle(path), size // PATCH))
+        made_for = official.encoder_of(decoder.shape.channels)
+    side = decoder.shape.grid * PATCH
+    mismatch = f"{path} decodes {made_for} at size {side}, not {encoder} at {size}"
+    require((made_for, side) == (encoder, size), mismatch)
+    return decoder
+
+
+def read_optional(path: Path | None, encoder: str, size: int, purpose: str) -> Decoder | None:
+    """For work that can go on without pictures: the released decoder may be out of reach."""
+    try:
+        return read(path, encoder, size)
+    except UserError as error:
+        if path:
+            raise
+        say(f"no {purpose}: {error}")
+        return None

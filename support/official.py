@@ -13,9 +13,7 @@ from torch import Tensor
 
 from flow import Stats
 from model import SIZES, RiT, Shape, position_table
-from support import decoders, download
-from support.cli import say
-from support.decoders import Decoder, ViTShape
+from support import download
 from support.errors import UserError, reading, require
 
 GITHUB = "https://raw.githubusercontent.com/lezhang7/RiT/08a2022adeb5784d9cddd6a8be807eb3b2b556c7"
@@ -117,7 +115,8 @@ def convert_rit(official: dict[str, Tensor]) -> RiT:
     return RiT.from_weights(shape, weights)
 
 
-def convert_decoder(official: dict[str, Tensor], grid: int) -> Decoder:
+def convert_decoder(official: dict[str, Tensor], grid: int) -> tuple[dict[str, int], dict[str, Tensor]]:
+    """The shape and the weights of our ViT decoder."""
     weights = rename(official, DECODER_NAMES)
     for key in [key for key in weights if ".query." in key]:
         parts = [weights.pop(key.replace("query", part)) for part in ("query", "key", "value")]
@@ -126,11 +125,15 @@ def convert_decoder(official: dict[str, Tensor], grid: int) -> Decoder:
     require(width in DECODER_HEADS, f"the head count of an RAE decoder of width {width} is unknown")
     weights.setdefault("cls", torch.zeros(1, 1, width))  # as the official loader does
     weights.setdefault("positions", position_table(grid, width))
-    depth = sum(key.endswith("norm1.weight") for key in weights)
-    inner = len(weights["blocks.0.mlp.fc1.bias"])
-    grid = math.isqrt(weights["positions"].shape[1])
-    shape = ViTShape(channels, grid, width, depth, DECODER_HEADS[width], inner)
-    return decoders.from_weights(shape, weights)
+    shape = {
+        "channels": channels,
+        "grid": math.isqrt(weights["positions"].shape[1]),
+        "width": width,
+        "depth": sum(key.endswith("norm1.weight") for key in weights),
+        "heads": DECODER_HEADS[width],
+        "inner": len(weights["blocks.0.mlp.fc1.bias"]),
+    }
+    return shape, weights
 
 
 def missing_bytes() -> float:
@@ -157,34 +160,11 @@ def read_stats(path: Path | None) -> Stats:
         return Stats(mean, var)
 
 
-def read_decoder(path: Path | None, encoder: str, size: int) -> Decoder:
-    """The decoder at `path`, ours or RAE's, or else the released one for these features."""
-    if path is None:
-        advice = "Fit one with decode.py, then pass --decoder CACHE/decoder.safetensors"
-        require((encoder, size) in DECODERS, f"no decoder is released for {encoder} at size {size}. {advice}")
-        advice = ADVICE.format("--decoder PATH, or fit a small one with decode.py")
-        path = download.from_hub(RAE, DECODERS[encoder, size], "about 1.7 GB", advice)
-    if path.suffix == ".safetensors":
-        decoder, made_for = decoders.load(path)
-    else:
-        with reading(path, "an RAE decoder"):
-            decoder = convert_decoder(unpickle(path), size // decoders.PATCH)
-        made_for = encoder_of(decoder.shape.channels)
-    side = decoder.shape.grid * decoders.PATCH
-    mismatch = f"{path} decodes {made_for} at size {side}, not {encoder} at {size}"
-    require((made_for, side) == (encoder, size), mismatch)
-    return decoder
-
-
-def find_decoder(path: Path | None, encoder: str, size: int, purpose: str) -> Decoder | None:
-    """For work that can go on without pictures: only a decoder that was asked for by path has to load."""
-    try:
-        return read_decoder(path, encoder, size)
-    except UserError as error:
-        if path:
-            raise
-        say(f"no {purpose}: {error}")
-        return None
+def download_decoder(encoder: str, size: int) -> Path:
+    advice = "Fit one with decode.py, then pass --decoder CACHE/decoder.safetensors"
+    require((encoder, size) in DECODERS, f"no decoder is released for {encoder} at size {size}. {advice}")
+    advice = ADVICE.format("--decoder PATH, or fit a small one with decode.py")
+    return download.from_hub(RAE, DECODERS[encoder, size], "about 1.7 GB", advice)
 
 
 def encoder_of(channels: int) -> str:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from model import RiT
-from support import checkpoint, decoders, official
+from support import checkpoint, decoders
 from support.batches import spare
 from support.cache import Cache, load_stats
 from support.checkpoint import STATE, Checkpoint
@@ -178,7 +178,7 @@ def reopen(config: Any, fixed: Iterable[str], cache: Cache) -> Checkpoint:
         changes.append(f"a cache of other images than {cache.folder}")
     advice = "Match that, or choose another --out"
     require(not changes, f"{config.out} was trained with {'; '.join(changes)}. {advice}")
-    return Checkpoint(RiT(spec.shape), spec, load_stats(config.out), config.out / decoders.FILE)
+    return Checkpoint(RiT(spec.shape), spec, load_stats(config.out), None)
 
 
 def data_of(stored: dict[str, Any], cache: Cache, held_out: int | None) -> dict[str, Any]:
@@ -217,9 +217,9 @@ class Run:
         """Write all of the run but its weights. The first process gets the decoder for the previews."""
         spec = self.state.spec
         own = self.folder / decoders.FILE
-        candidates = [cache.folder / decoders.FILE, inherited]
-        path = self.training["decoder"] or next((path for path in candidates if path and path.exists()), None)
-        decoder = official.find_decoder(path, spec.encoder, spec.size, "previews") if RANK == 0 else None
+        fitted = decoders.first_in(self.folder if self.state.step else None, cache.folder)
+        path = self.training["decoder"] or fitted or inherited
+        decoder = decoders.read_optional(path, spec.encoder, spec.size, "previews") if RANK == 0 else None
         barrier()  # every process has looked at the folder before anything in it changes
         if RANK == 0:
             # A resume's new rate or length waits for its first save: one that blows up must not be kept.

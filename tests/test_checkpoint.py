@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, call
+from helpers import ROOT, call, contents
 
 import decode
 import sample
@@ -64,18 +65,58 @@ def test_classes_that_do_not_fit_the_weights_are_refused(classes):
         checkpoint.load("run")
 
 
-def test_the_decoder_fitted_on_a_runs_cache_wins_and_is_named(pipeline, capsys, monkeypatch):
-    shutil.copytree(pipeline / "cache", "cache", ignore=shutil.ignore_patterns("decoder.*"))
-    call(train, "--init-from", pipeline / "run", "--batch", 4, "--steps", 1, "--keep-every", 1)
-    own, inherited = Path("out/run/decoder.safetensors"), pipeline / "cache/decoder.safetensors"
-    assert own.read_bytes() == inherited.read_bytes()
-    fitted = call(decode, "--steps", 1, "--width", 32)["decoder"]
-    assert call(sample, "--num", 1, "--steps", 1)["decoder"] == fitted
-    assert f"decoder: {fitted}" in capsys.readouterr().err
-    assert checkpoint.load("out/run/snapshots/0000001").decoder == fitted
-    call(train, "--steps", 2)
-    assert own.read_bytes() == fitted.read_bytes() != inherited.read_bytes()
-    assert f"decoder: {fitted}" in capsys.readouterr().err
-    call(train, "--steps", 3, "--decoder", inherited)  # but one that was asked for stays
+def drawn(run):
+    return contents(call(sample, "--ckpt", run, "--num", 2, "--steps", 2)["out"] / "images")
+
+
+def test_a_refit_changes_no_run_until_it_is_given_as_the_decoder(pipeline):
+    shutil.copytree(pipeline / "cache", "cache")
+    flags = "--model", "nano", "--batch", 4, "--steps", 2, "--keep-every", 2
+    call(train, *flags)
+    shutil.copytree("out/run", "backup")
+    before = drawn("backup")
+    own = Path("out/run/decoder.safetensors")
+    good = own.read_bytes()
+    refitted = call(decode, "--steps", 1, "--width", 32, "--overwrite")["decoder"]
+    assert drawn("backup") == drawn("out/run/snapshots/0000002") == before
+    call(train, *flags)
+    call(train, "--steps", 3)
+    assert own.read_bytes() == good != refitted.read_bytes()
+    call(train, "--decoder", refitted)
+    given = refitted.read_bytes()
+    refitted.write_bytes(good)
     call(train, "--steps", 4)
-    assert checkpoint.load("out/run").decoder == own and own.read_bytes() == inherited.read_bytes()
+    assert own.read_bytes() == given
+
+
+def test_only_a_run_without_a_decoder_takes_its_caches(pipeline):
+    shutil.copytree(pipeline / "cache", "cache", ignore=shutil.ignore_patterns("decoder.*"))
+    flags = "--batch", 4, "--steps", 1, "--keep-every", 1
+    call(train, *flags, "--model", "nano")
+    call(train, *flags, "--init-from", pipeline / "run", "--out", "tuned")
+    fitted = call(decode, "--steps", 1, "--width", 32)["decoder"]
+    assert (
+        checkpoint.load("out/run").decoder == checkpoint.load("out/run/snapshots/0000001").decoder == fitted
+    )
+    assert checkpoint.load("tuned").decoder.read_bytes() == (pipeline / fitted).read_bytes()
+    call(train, "--steps", 2)
+    assert Path("out/run/decoder.safetensors").read_bytes() == fitted.read_bytes()
+
+
+def test_a_copied_run_samples_whatever_has_become_of_its_cache(pipeline, monkeypatch):
+    shutil.copytree(pipeline / "cache", "cache")
+    call(train, "--model", "nano", "--batch", 4, "--steps", 1)
+    before = drawn("out/run")
+    Path("cache/decoder.safetensors").write_bytes(b"damaged")
+    assert drawn("out/run") == before
+    stat = os.stat
+
+    def private(path, **options):  # permissions would not stop root
+        if "cache" in Path(path).parts[-2:]:
+            raise PermissionError(13, "Permission denied")
+        return stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", private)
+    assert drawn("out/run") == before
+    Path("out/run/decoder.safetensors").unlink()
+    assert checkpoint.load("out/run").decoder is None

@@ -28,7 +28,7 @@ def test_a_mirrored_copy_is_shown_beside_its_photo_even_after_a_skipped_file(pip
     (photos / "a/000.png").write_bytes(b"damaged")
     picture(7, 32, 32).save(photos / "a/003.png")
     call(encode, "--images", photos, "--size", 32)
-    cache, decoder = Cache(Path("cache")), decoders.load(pipeline / "cache" / decoders.FILE)[0]
+    cache, decoder = Cache(Path("cache")), decoders.read(pipeline / "cache" / decoders.FILE, "dinov2-s", 32)
     arguments = (
         cache,
         cache.read(np.array([2]), True),

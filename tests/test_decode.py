@@ -124,5 +124,8 @@ def test_a_flat_layout_paints_no_grid():
 
 
 def test_a_picture_does_not_depend_on_its_batch(pipeline):
-    decoder, features = decoders.load(pipeline / "cache" / decoders.FILE)[0], torch.randn(3, 5, 384)
+    decoder, features = (
+        decoders.read(pipeline / "cache" / decoders.FILE, "dinov2-s", 32),
+        torch.randn(3, 5, 384),
+    )
     torch.testing.assert_close(decoder(features)[2:], decoder(features[2:]), atol=1e-4, rtol=0)

@@ -22,7 +22,7 @@ import fid
 import geometry
 import sample
 import train
-from support import checkpoint, cli, download, official, pretrained
+from support import checkpoint, cli, decoders, download, official, pretrained
 from support.errors import UserError
 
 BAD = [
@@ -113,7 +113,7 @@ def test_pickled_objects_in_place_of_weights_are_refused_and_never_run(zipped):
     readers = (
         lambda: official.read_rit(path, "ema"),
         lambda: official.read_stats(path),
-        lambda: official.read_decoder(path, "dinov2-s", 256),
+        lambda: decoders.read(path, "dinov2-s", 256),
         lambda: pretrained.inception(path, torch.device("cpu")),
     )
     for read in readers:

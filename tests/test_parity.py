@@ -14,7 +14,7 @@ import flow
 import sample
 from encode import Encoder
 from model import SIZES, RiT, Shape, position_table, rope_table
-from support import checkpoint, official
+from support import checkpoint, decoders, official
 from support.images import Images
 
 GOLD = load_file(GOLDEN / "rit_tiny_expected.safetensors")
@@ -117,13 +117,13 @@ def test_cls_guidance_works_alone_where_the_official_code_ignores_it():
 
 
 def test_decoder_parity():
-    decoder = official.read_decoder(TINY_DECODER, TINY_ENCODER, 64)
+    decoder = decoders.read(TINY_DECODER, TINY_ENCODER, 64)
     close(decoder(torch.cat([torch.zeros(2, 1, 24), DECODED["tokens"]], dim=1)), DECODED["image"])
 
 
 def test_noise_to_pixels_parity():
     raw = tiny().stats.restore(run_case("heun_cfg3p7_coupled"))
-    decoder = official.read_decoder(TINY_DECODER, TINY_ENCODER, 64)
+    decoder = decoders.read(TINY_DECODER, TINY_ENCODER, 64)
     close(raw[:, 1:], DECODED["latent_tokens"])
     close(decoder(raw), DECODED["latent_image"])
     difference = (decoder.pixels(raw).int() - DECODED["latent_image_uint8"]).abs()
@@ -155,7 +155,7 @@ def test_xl_layout_parity():
 
 def test_xl_decoder_layout_parity():
     tensors, stored = layout("rae_decoder_xl_layout.json")
-    decoder = official.convert_decoder(tensors, 16)
+    decoder = decoders.from_weights(*official.convert_decoder(tensors, 16))
     assert sum(t.numel() for t in decoder.state_dict().values()) == stored["num_parameters"]
     assert (decoder.shape.heads, decoder.shape.depth, decoder.shape.inner) == (16, 28, 4096)
 
