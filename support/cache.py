@@ -56,7 +56,7 @@ class Cache:
         return len(self.labels)
 
     def rows_of(self, identity: str) -> np.ndarray:
-        """The rows that it had under that id, before it gained skipped files. Empty if it never had it."""
+        """The rows that it had under that id, or none. A stored cache may have gained skipped files."""
         if identity == self.info["id"]:
             return np.arange(len(self))
         missing_then = self.info.get("earlier", {}).get(identity)

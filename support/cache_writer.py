@@ -2,6 +2,7 @@
 
 The images are cut into shards that depend only on their number. A shard has one writer and appears
 whole or not at all, so a killed job resumes, and any number of machines can share the folder.
+Of a finished cache, only the record of where its images are ever changes.
 """
 
 import hashlib
@@ -55,8 +56,6 @@ class CacheWriter:
             cause = f"{folder} was made {'with' if raw else 'without'} --raw-pixels"
             require(raw == (plan.get("pixels") == RAW), f"{cause}. Choose another --out")
             self.plan["pixels"] = self.stored.get("pixels", UPRIGHT)
-        if "earlier" in self.stored:
-            self.plan["earlier"] = self.stored["earlier"]
         self.complete = "id" in self.stored
         length = max(MIN_SHARD, math.ceil(count / MAX_SHARDS))
         self.shards = [range(start, min(start + length, count)) for start in range(0, count, length)]
@@ -100,8 +99,6 @@ class CacheWriter:
             hashes = [value for _, value in pairs]
         if not same_labels or self.stored["fingerprint"] == self.plan["fingerprint"]:
             return same_labels
-        if "earlier" in self.stored and len(hashes) + len(self.skipped(done)) != len(images):
-            return False  # its older runs find their rows by the files' places in the list
         say(f"the files have been copied or touched since {self.folder} was made: comparing their pixels")
         found = (
             value
@@ -111,36 +108,25 @@ class CacheWriter:
         return all(ours == theirs for ours, theirs in zip_longest(found, hashes))
 
     def retry(self, images: Images) -> None:
-        """Plan to encode again if a file that was skipped can be read now."""
-        everything = range(len(self.shards))
-        missing = images.indices_of(self.skipped(filter(self.is_done, everything)))
+        """Plan to encode a shard again if a file that it skipped can be read now."""
+        missing = images.indices_of(self.skipped(filter(self.is_done, range(len(self.shards)))))
         recovered = on_first(lambda: [i for i in missing if images.read([i], self.plan["size"])[0]])
-        if not self.complete:
-            again = {index // len(self.shards[0]) for index in recovered}
-            self.todo = sorted({*self.todo, *again})
-            return
-        images.require_few_lost(set(missing) - set(recovered), len(images))
-        if recovered:
-            gained = {images.classes[y] for y in images.labels[recovered]} - self.stored["classes"].keys()
-            cause = f"{self.folder} lacks a class that can be read now, and its runs could not resume with it"
-            require(not gained, f"{cause}. Choose another --out")
-            say(f"{len(recovered)} image(s) that were skipped can be read now: encoding again")
-            # Runs that began on the cache as it was can then still find their rows.
-            self.plan["earlier"] = self.plan.get("earlier", {}) | {self.stored["id"]: missing}
-            self.complete = False
-            self.todo = list(everything)
+        cause = f"{len(recovered)} image(s) that {self.folder} lacks can be read now, but it is finished"
+        require(not (recovered and self.complete), f"{cause}. To include them, choose another --out")
+        self.todo = sorted({*self.todo, *(index // len(self.shards[0]) for index in recovered)})
 
     def accept_losses(self, images: Images) -> None:
         """Or refuse them, and let the same command start again once the folder is mended."""
+        if self.complete:
+            return
         missing = images.indices_of(self.skipped(range(len(self.shards))))
         try:
             images.require_few_lost(missing, len(images))
         except UserError:
-            # A cache that was once finished may have runs, so it is never started again.
-            write_json(self.folder / "cache.json", self.plan | {"refused": "earlier" not in self.plan})
+            write_json(self.folder / "cache.json", self.stored | self.plan | {"refused": True})
             raise
-        if "earlier" in self.plan:
-            self.plan["missing"] = sorted(missing)
+        if "earlier" in self.stored:  # see `Cache.rows_of`
+            self.plan |= {"earlier": self.stored["earlier"], "missing": sorted(missing)}
 
     def receipt(self, shard: int) -> Path:
         return self.folder / "receipts" / f"{shard:03}.safetensors"
@@ -157,15 +143,14 @@ class CacheWriter:
 
     def begin(self) -> None:
         barrier()  # every process has seen the same work to do
-        if RANK == 0 and not self.complete:
+        if RANK == 0:
             for shard in self.todo:
                 self.receipt(shard).unlink(missing_ok=True)
-            write_json(self.folder / "cache.json", self.plan)
-            for shard in range(len(self.shards), MAX_SHARDS):  # of a larger set that was mended
-                self.features(shard).unlink(missing_ok=True)
-        elif RANK == 0 and self.stored["fingerprint"] != self.plan["fingerprint"]:
-            # A copy's pixels are compared only once.
-            write_json(self.folder / "cache.json", self.stored | self.plan)
+            if self.stored | self.plan != self.stored:  # a new cache, or images that have moved
+                write_json(self.folder / "cache.json", self.stored | self.plan)
+            if not self.stored:
+                for shard in range(len(self.shards), MAX_SHARDS):  # of a larger set that was mended
+                    self.features(shard).unlink(missing_ok=True)
         barrier()
 
     def write(

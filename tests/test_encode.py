@@ -12,6 +12,7 @@ import torch
 from helpers import call, contents, interrupt, launch, make_photos, picture, random_vit, write_cache
 from huggingface_hub import hf_hub_download
 
+import decode
 import encode
 import train
 from support.cache import Cache
@@ -148,3 +149,14 @@ def test_other_encoder_weights_never_pass_for_the_published_ones():
     for use in (["--out", "out/run"], ["--init-from", "out/run", "--out", "tuned"]):
         with pytest.raises(UserError, match="with weights"):
             call(train, "--cache", "other", *use)
+
+
+@pytest.mark.slow
+def test_a_renamed_project_goes_on_once_encode_has_seen_its_images(monkeypatch):
+    make_photos(Path("old/photos"), {"a": 6})
+    call(encode, "--images", "old/photos", "--out", "old/cache", "--size", 16)
+    written = Path("old/cache/features-000.bin").stat().st_mtime_ns
+    monkeypatch.chdir(Path("old").rename("new"))
+    call(encode, "--images", "photos", "--size", 16)
+    assert call(decode, "--steps", 1, "--width", 32)["held_out"] == 1
+    assert Path("cache/features-000.bin").stat().st_mtime_ns == written

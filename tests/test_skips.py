@@ -6,17 +6,13 @@ from pathlib import Path
 
 import pillow_heif
 import pytest
-import torch
 from helpers import call, contents, launch, make_photos, picture
 from PIL import Image
-from safetensors.torch import load_file
 
 import decode
 import encode
 import fid
 import geometry
-import train
-from support.checkpoint import STATE
 from support.errors import UserError
 from support.images import Images
 
@@ -72,22 +68,17 @@ def test_a_lost_class_stops_every_script_until_the_folder_is_mended():
     assert contents(Path("cache")) == contents(Path("clean"))
 
 
-def test_a_finished_cache_gains_its_skipped_files_and_its_runs_still_resume(monkeypatch, tmp_path):
-    make_photos(Path("photos"), {"a": 25, "b": 20})
-    call(encode, *ENCODE, "--batch", 1, "--out", "clean")
-    repair = damage("photos/a/003.png", "photos/b/000.png")
-    assert len(call(encode, *ENCODE, "--batch", 1)["skipped"]) == 2
-    flags = "--model", "nano", "--batch", 8, "--steps"
-    call(train, *flags, 6, "--out", "whole")
-    call(train, *flags, 2)
-    written = Path("cache/features-000.bin").stat().st_mtime_ns
-    assert len(call(encode, *ENCODE)["skipped"]) == 2
-    assert Path("cache/features-000.bin").stat().st_mtime_ns == written
+def test_a_finished_cache_stays_as_it_is_when_a_photo_is_repaired():
+    make_photos(Path("photos"), {"a": 5, "b": 4})
+    repair = damage("photos/a/003.png")
+    call(encode, *ENCODE)
+    before = contents(Path("cache"))
+    assert call(encode, *ENCODE)["skipped"] == ["photos/a/003.png"]
     repair()
-    assert call(encode, "--images", tmp_path / "photos", "--size", 16, "--batch", 1)["images"] == 45
-    assert features("cache") == features("clean")
-    call(train, *flags, 6)
-    torch.testing.assert_close(load_file(f"out/run/{STATE}"), load_file(f"whole/{STATE}"), atol=0, rtol=0)
+    with pytest.raises(UserError, match="1 image.* can be read now.*another --out"):
+        call(encode, *ENCODE)
+    assert contents(Path("cache")) == before
+    assert call(encode, *ENCODE, "--out", "more")["images"] == 9
 
 
 def test_running_out_of_memory_is_not_a_damaged_file(monkeypatch):
@@ -119,16 +110,3 @@ def test_a_decoder_is_not_fitted_on_the_few_images_that_still_match():
         picture(100 + index).save(f"photos/a/{index:03}.png")
     with pytest.raises(UserError, match="only 4 of the cache's 20"):
         call(decode, "--steps", 1)
-
-
-def test_a_stored_cache_that_lost_a_class_is_not_changed_under_its_runs(monkeypatch):
-    make_photos(Path("photos"), {"a": 3, "rare": 1})
-    repair = damage("photos/rare/000.png")
-    with monkeypatch.context() as patch:
-        patch.setattr(Images, "require_few_lost", lambda *_: None)
-        call(encode, *ENCODE)
-    before = contents(Path("cache"))
-    repair()
-    with pytest.raises(UserError, match="lacks a class"):
-        call(encode, *ENCODE)
-    assert contents(Path("cache")) == before
