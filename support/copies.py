@@ -1,10 +1,10 @@
 """Does a run copy its training images? Find each sample's nearest one, and do the same for held-out images.
 
 Nearness is the cosine between all of two images' standardised patch features: 1 for a copy.
+It reads only the cache, so the sheet shows every image decoded.
 """
 
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -13,14 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from support.batches import spread
-from support.cache import Cache, pixel_hashes
+from support.cache import Cache
 from support.cli import say
-from support.errors import UserError
 from support.figures import save_sheet
-from support.images import Images
 
 CHUNK = 128
-SHOWN = 10
+SHOWN = 10  # also the fewest real images that give a median worth comparing with
+MOST_VALUES = 2**29  # a gigabyte of the cache, which takes seconds
 
 
 def nearest(
@@ -43,20 +42,6 @@ def nearest(
     return best, rows[places], views
 
 
-def originals(cache: Cache, rows: np.ndarray) -> Tensor | None:
-    """The pixels of these rows, unless the images have moved or changed since encoding."""
-    wanted = cache.hashes[rows].tolist()
-    found: dict[int, Tensor] = {}
-    with suppress(UserError, OSError):
-        images = Images.of_cache(cache.info)
-        shifts = np.arange(len(cache.info["skipped"]) + 1)  # each skipped file moves the later rows
-        indices = np.unique(rows[:, None] + shifts)
-        for _, pixels in images.batches(indices[indices < len(images)], cache.size, CHUNK):
-            hashed = zip(pixel_hashes(pixels), pixels, strict=True)
-            found |= {key: image for key, image in hashed if key in wanted}
-    return torch.stack([found[key] for key in wanted]) if found.keys() == set(wanted) else None
-
-
 def check(
     cache: Cache,
     samples: Tensor,
@@ -66,28 +51,28 @@ def check(
     path: Path,
 ) -> dict[str, float]:
     """Compare raw features with the `training` rows, and draw the nearest pairs of each kind."""
-    # With nothing held out, a training image's nearest other one measures the same thing.
-    kind = "held-out" if len(held_out) else "other training"
-    probes = held_out if len(held_out) else training[spread(len(training), len(samples))]
+    most = MOST_VALUES // (cache.views * cache.tokens * cache.channels)
+    if len(training) > most:
+        say(f"the copy check searches {most} of these classes' {len(training)} training images")
+        training = training[spread(len(training), most)]
+    kind = "held-out"
+    probes = held_out
+    if len(held_out) < SHOWN:  # a training image's nearest other one measures the same thing
+        kind = "other training"
+        probes = training[spread(len(training), len(samples))]
     own = np.concatenate([np.full(len(samples), -1), probes])
     cosines, rows, views = nearest(cache, torch.cat([samples, cache.read(probes)]), training, own)
     fake, real = cosines.split([len(samples), len(probes)])
     top_fake, top_real = (part.argsort(descending=True)[:SHOWN].numpy() for part in (fake, real))
 
-    top = np.concatenate([top_fake, len(samples) + top_real])
-    shown = np.concatenate([rows[top], probes[top_real]])
-    pixels = originals(cache, shown)
-    if pixels is None:
-        say(f"{cache.info['source']} has moved or changed since encoding, so {path} shows decoded images")
-        pixels = decode(cache.read(shown))
-    mirrored = np.flatnonzero(views[top])
-    pixels[mirrored] = pixels[mirrored].flip(2)
-    near_fake, near_real, probed = pixels.split([len(top_fake), len(top_real), len(top_real)])
+    def neighbours(queries: np.ndarray) -> Tensor:
+        return decode(cache.read(rows[queries], views[queries]))
+
     sheet = [
         ("samples", decode(samples[top_fake])),
-        (f"nearest, up to {fake.max():.2f}", near_fake),
-        (f"{kind} images", probed),
-        (f"nearest, up to {real.max():.2f}", near_real),
+        (f"nearest, up to {fake.max():.2f}", neighbours(top_fake)),
+        (f"{kind} images", decode(cache.read(probes[top_real]))),
+        (f"nearest, up to {real.max():.2f}", neighbours(len(samples) + top_real)),
     ]
     save_sheet(path, sheet)
 
