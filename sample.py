@@ -239,7 +239,7 @@ class Config(Settings):
     """A run, an official .pth, or rit-xl. Default: the newest run under out/, else rit-xl."""
     weights: Literal["ema", "ema2", "raw"] = "ema"
     out: Path | None = None
-    """Default: a new folder under out/samples. An unfinished job resumes."""
+    """Default: a new folder under out/samples. Name an unfinished job's folder to resume it."""
     latents: bool = False
     """Also write latents.npy, which needs no decoder."""
     npz: bool = False

@@ -1,6 +1,6 @@
 """A folder of samples: pictures, a grid, latents and ADM's .npz, written as the batches arrive.
 
-A job that was killed goes on from its first missing picture, if it is given the same weights and settings.
+A job that was killed goes on from its first missing picture, given its --out, weights and settings.
 """
 
 import io
@@ -10,7 +10,7 @@ import zipfile
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain, count
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from torch import Tensor
 
 from support.checkpoint import Checkpoint
 from support.classes import folder_names, synonyms
-from support.cli import progress
+from support.cli import progress, say
 from support.decoders import Decoder
 from support.devices import RANK, WORLD, barrier, gather, on_first
 from support.errors import require
@@ -58,17 +58,15 @@ def obstacle(folder: Path, job: dict[str, Any]) -> str:
     return "; ".join(f"was begun with {key} {record.get(key)}, not {job[key]}" for key in changed)
 
 
-def claim_numbered(job: dict[str, Any], stack: ExitStack) -> Path:
-    """Lock the folder of an unfinished job like this one, or else the first that is free."""
-    begun = sorted(path.parent for path in NUMBERED.glob("*/samples.json") if not obstacle(path.parent, job))
-    folders = chain(begun, filter(is_vacant, (NUMBERED / f"{number:03}" for number in count(1))))
-    while True:
-        folder = next(folders)
-        with suppress(Busy), ExitStack() as attempt:
-            attempt.enter_context(locked(folder))
-            if not obstacle(folder, job):  # another job may have finished here meanwhile
-                stack.push(attempt.pop_all())
-                return folder
+def claim_numbered(stack: ExitStack) -> Path:
+    """Lock the first folder under out/samples that is empty and free."""
+    for number in count(1):
+        folder = NUMBERED / f"{number:03}"
+        with suppress(Busy):
+            if is_vacant(folder):
+                stack.enter_context(locked(folder))
+                break
+    return folder
 
 
 class Outputs:
@@ -98,10 +96,11 @@ class Outputs:
         """Choose the folder. One that was asked for by name is locked already."""
         job = json.loads(json.dumps(self.record, default=str))  # as it would read back
         with ExitStack() as stack, self.pool:
-            self.folder = self.record["out"] or on_first(lambda: claim_numbered(job, stack))
+            self.folder = self.record["out"] or on_first(lambda: claim_numbered(stack))
             self.record["out"] = self.folder
             cause = on_first(lambda: obstacle(self.folder, job))
             require(not cause, f"{self.folder} {cause}. Choose another --out")
+            say(f"writing to {self.folder}. With that as --out, a stopped job resumes")
             yield
 
     def path(self, index: int) -> Path:

@@ -145,7 +145,9 @@ def test_a_killed_sample_job_resumes_to_the_same_files(at_call, out):
     os.truncate(
         folder / "latents.npy", (folder / "latents.npy").stat().st_size - 10
     )  # as a kill may leave it
-    assert call(sample, *flags, *out)["out"] == folder and len(calls) == 4 + 3
+    begun = contents(folder)
+    assert call(sample, *flags)["out"] != folder and contents(folder) == begun  # only --out resumes
+    assert call(sample, *flags, "--out", folder)["out"] == folder and len(calls) == 4 + 5 + 3
     assert contents(folder) | {"samples.json": b""} == whole | {"samples.json": b""}
 
 
