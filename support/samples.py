@@ -157,12 +157,8 @@ class Outputs:
                     file.writelines(part.tobytes() for part in parts)
 
     def save(self, index: int, pixels: np.ndarray) -> None:
-        """A picture that has its name is whole."""
-        path = self.path(index)
-        scratch = path.with_name(f".{path.name}")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(pixels).save(scratch)
-        scratch.replace(path)
+        with atomic(self.path(index)) as scratch:  # so a picture that has its name is whole
+            Image.fromarray(pixels).save(scratch)
 
     def read(self, index: int) -> np.ndarray:
         with Image.open(self.path(index)) as image:

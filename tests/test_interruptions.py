@@ -155,7 +155,7 @@ def test_a_killed_sample_job_resumes_to_the_same_files(at_call, out):
 def test_a_sample_job_killed_in_a_write_leaves_no_lock_and_resumes_on_two_processes():
     flags = *OFFICIAL, "--steps", 2, "--num", 9, "--batch", 2, "--latents", "--no-bf16", "--out"
     call(sample, *flags, "whole")
-    assert interrupt("sample.py", *flags, "killed", at=("os.rename", ".000005.png", 1)) == -signal.SIGKILL
+    assert interrupt("sample.py", *flags, "killed", at=("os.rename", "000005.png", 1)) == -signal.SIGKILL
     launch("sample.py", *flags, "killed", processes=2)
     assert contents(Path("killed")) | {"samples.json": b""} == contents(Path("whole")) | {"samples.json": b""}
 
