@@ -34,27 +34,18 @@ def run(main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: str 
     try:
         result = main(parse(config_type, description=sys.modules[main.__module__].__doc__))
     except (UserError, OSError) as error:
-        fail(str(error))
+        sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:  # only CUDA has an exception type for this
         if isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error):
-            fail(f"out of memory. Lower {smaller}")
+            sys.exit(f"error: out of memory. Lower {smaller}")
         if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-            fail(f"compiling failed ({str(error).strip().splitlines()[0]}). Pass --no-compile")
+            sys.exit(f"error: compiling failed ({str(error).strip().splitlines()[0]}). Pass --no-compile")
         raise
     except KeyboardInterrupt:
         sys.exit(130)
     devices.leave()
     if RANK == 0:
         print(json.dumps(result, default=str))
-
-
-def fail(message: str) -> NoReturn:
-    """Of the processes that share an error, one prints it."""
-    if devices.WORLD == 1:
-        sys.exit(f"error: {message}")
-    if devices.first_to_say(message):
-        say(f"error: {message}", any_process=True)  # at once, since torchrun ends all when any has ended
-    sys.exit(1)
 
 
 def command(module: str) -> str:

@@ -73,15 +73,6 @@ def on_first(work: Callable[[], T]) -> T:
     return outcome
 
 
-def first_to_say(message: str) -> bool:
-    """Through torchrun's own store, which needs neither a process group nor the other processes."""
-    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-        return True
-    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timedelta(0, 10))
-    attempt = os.environ["GROUP_RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]  # each machine has its log
-    return store.add(f"{attempt} {message}", 1) == 1
-
-
 def data_parallel(model: nn.Module) -> nn.Module:
     """The model, with its gradients averaged over all processes."""
     if WORLD == 1:

@@ -158,6 +158,6 @@ def test_an_old_glibc_is_left_with_the_highest_threshold_that_it_takes(monkeypat
 
 
 @pytest.mark.slow
-def test_an_error_that_all_processes_share_is_printed_once():
+def test_an_error_under_torchrun_is_still_a_short_message():
     done = launch("train.py", processes=2, check=False)
-    assert done.returncode and done.stderr.count("error: no cache") == 1 and "demo.py" in done.stderr
+    assert done.returncode and "error: no cache" in done.stderr and "UserError" not in done.stderr
