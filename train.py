@@ -20,15 +20,14 @@ from torch import Tensor, nn
 import flow
 import sample
 from model import SIZES, RiT, Shape
-from support import cli, devices, tuning
+from support import checkpoint, cli, devices, memory, official
 from support.batches import Batch, Batches, noise_like, split
 from support.cache import Cache
 from support.checkpoint import Checkpoint, Spec, default_guidance
 from support.decoders import PATCH
 from support.devices import WORLD, autocast, send, sync_gradients, trainable_attention
-from support.errors import require, require_at_least
+from support.errors import flag, require, require_at_least
 from support.files import exclusive
-from support.memory import Job
 from support.monitor import FixedLoss, Meter, Monitor, require_extra
 from support.muon import Optimizer, lr_factor
 from support.run import (
@@ -52,7 +51,8 @@ MUON_RATE = 5  # as a multiple of --lr
 LIGHT_RATE = 10  # as a multiple of the default --lr, since so few weights have to carry the change
 LOG_EVERY = 50
 RECIPE = ("init_from", "tune", "batch", "seed", "optimizer", "decay", "schedule", "shift", "cls_weight")
-FIXED = (*tuning.INHERITED, *RECIPE, "held_out")  # these flags hold for a run's life
+INHERITED = ("model", "prediction", "cls", "standardize", "label_std")  # flags that a source settles
+FIXED = (*INHERITED, *RECIPE, "held_out")  # these flags hold for a run's life
 
 
 @dataclass
@@ -211,6 +211,38 @@ def from_scratch(config: Config, cache: Cache) -> Checkpoint:
     return Checkpoint(RiT(shape, label_std), spec, stats, None)
 
 
+def fine_tuned(name: str, config: Config, cache: Cache, device: torch.device) -> Checkpoint:
+    """The source's averaged weights and its statistics, with a label table for the cache's classes."""
+    if name == "rit-xl":  # refuse now what would be refused after the download
+        check_source(checkpoint.official_spec(official.XL), config, cache)
+        micro_batch(config, official.XL, device)
+        memory.require_disk(official.XL, config.tune, config.out, official.missing_bytes())
+    source = checkpoint.load_together(name, "ema", config.stats)
+    check_source(source.spec, config, cache)
+    source.spec.shift = config.shift or source.spec.shift
+    return checkpoint.with_classes(source, cache.classes)
+
+
+def check_source(old: Spec, config: Config, cache: Cache) -> None:
+    mismatch = f"{old.encoder} at size {old.size}, but the cache has {cache.encoder} at {cache.size}"
+    require((old.encoder, old.size) == (cache.encoder, cache.size), f"{config.init_from} models {mismatch}")
+    for key in INHERITED:
+        allowed = getattr(type(config), key), old.flags().get(key)  # left out, or the source's own
+        require(getattr(config, key) in allowed, f"{flag(key)} comes from --init-from. Leave it out")
+
+
+def freeze_matrices(model: RiT) -> None:
+    """DiffFit's way to fine-tune (Xie et al., 2023), without its extra scale factors."""
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(parameter.ndim == 1 or name == "labels")
+
+
+def micro_batch(config: Config, shape: Shape, device: torch.device) -> int:
+    each = memory.image_bytes(shape, device, config.checkpoint_activations, config.bf16, config.compile)
+    fitting = memory.images_that_fit(memory.fixed_bytes(shape, config.tune), each, device)
+    return min(config.micro_batch or fitting, math.ceil(config.batch / WORLD))
+
+
 def preview(state: State, bf16: bool, indices: Sequence[int], labels: list[int], solver: str) -> Tensor:
     averaged = Checkpoint(state.averages["ema"], state.spec, state.stats, None)
     settings = sample.Settings(solver=solver, steps=10, bf16=bf16)
@@ -238,34 +270,31 @@ def main(config: Config) -> dict[str, Any]:
     stored = stored_flags(config.out)
     device = devices.setup(thrifty=config.checkpoint_activations)
     cache = Cache(config.cache)
-    job = Job.of(config, device)
     torch.manual_seed(config.seed)
     if stored:
         start = reopen(config, FIXED, cache)
     elif config.init_from:
-        start = tuning.fine_tuned(config.init_from, config, cache, job)
+        start = fine_tuned(config.init_from, config, cache, device)
     else:
         start = from_scratch(config, cache)
     if config.guidance is not None:
         start.spec.guidance = config.guidance
     if config.tune == "light":
-        tuning.freeze_matrices(start.model)
-    job.require_card(start.spec.shape)
+        freeze_matrices(start.model)
+    at_a_time = micro_batch(config, start.spec.shape, device)
     start = start.to(device)
     start.model.checkpoint_activations = config.checkpoint_activations
 
     data = data_of(stored, cache, config.held_out)
     rows, held_out = split(cache, data["cache_id"], data["least_held_out"])
-    micro_batch = config.micro_batch or job.micro_batch(start.spec.shape)
-    micro_batch = min(micro_batch, math.ceil(config.batch / WORLD))
-    batches = Batches(cache, rows, held_out, config.batch, micro_batch, config.seed, LABEL_DROPOUT)
+    batches = Batches(cache, rows, held_out, config.batch, at_a_time, config.seed, LABEL_DROPOUT)
     earlier = stored or unsaved_plan(config, FIXED, cache)
     plan = make_plan(config, earlier, len(rows), start.spec.shape.width)
     optimizer = make_optimizer(start.model, config.optimizer, plan.lr)
     state = State(start, optimizer, EMA_DECAYS, config.compile)
     saved = restore(state, config.out, plan.steps, plan.lr != stored["lr"]) if stored else {}
     if state.step < plan.steps:
-        job.require_disk(start.spec.shape)
+        memory.require_disk(start.spec.shape, config.tune, config.out)
 
     code = history(stored.get("code", []), config.out, state.step, plan.steps)
     run = Run(config.out, state, asdict(config) | asdict(plan) | data | {"code": code})

@@ -32,13 +32,12 @@ from common import clock, report, synthetic
 import sample
 import train
 from model import RiT, Shape
-from support import cli, devices, errors, tuning
+from support import cli, devices, errors
 from support.batches import Batches
 from support.cache import Cache
 from support.cache_writer import CacheWriter
 from support.checkpoint import Checkpoint, Spec
 from support.decoders import ViTDecoder, ViTShape
-from support.memory import Job
 from support.monitor import Meter
 from support.muon import Optimizer
 from support.run import State
@@ -144,7 +143,7 @@ def state_of(model: RiT, cache: Cache, device: torch.device, recipe: train.Confi
     start = Checkpoint(model, spec, cache.stats, None).to(device)
     model.checkpoint_activations = recipe.checkpoint_activations
     if recipe.tune == "light":
-        tuning.freeze_matrices(model)
+        train.freeze_matrices(model)
     return State(start, Optimizer(model, 1e-4), train.EMA_DECAYS, recipe.compile)
 
 
@@ -157,7 +156,7 @@ def training(config: Config, device: torch.device, mode: str, folder: Path) -> d
     recipe = train.Config(bf16=bf16, compile=mode == "compiled")
     state = state_of(model, cache, device, recipe)
     meter = Meter(device)
-    micro_batch = min(Job.of(recipe, device).micro_batch(spec.shape), batch) if gpu else batch
+    micro_batch = min(train.micro_batch(recipe, spec.shape, device), batch) if gpu else batch
     source = all_rows(cache, batch, micro_batch)
     batches = source.between(0, config.repeats + WARMUP)
     with ExitStack() as stack:

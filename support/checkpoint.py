@@ -111,6 +111,22 @@ def export(folder: Path, loaded: Checkpoint, decoder: decoders.Decoder | None) -
     write_tensors(folder / STATE, loaded.model.state_dict(prefix="ema."), {"step": loaded.step})
 
 
+def with_classes(source: Checkpoint, classes: list[str]) -> Checkpoint:
+    """A known class keeps its embedding. A new one starts near "no class", as far off as trained ones are."""
+    weights = source.model.state_dict()
+    if source.step is None:  # an official file's tensors are mapped from the disk
+        weights = {key: value.clone() for key, value in weights.items()}
+    table = weights["labels"]
+    no_class = table[-1]
+    distance = (table[:-1] - no_class).std()
+    known = dict(zip(source.spec.classes, table[:-1], strict=True))
+    rows = [known.get(name, no_class + distance * torch.randn_like(no_class)) for name in classes]
+    weights["labels"] = torch.stack([*rows, no_class])
+    shape = replace(source.spec.shape, classes=len(classes))
+    spec = replace(source.spec, shape=shape, classes=classes, guidance=default_guidance(classes))
+    return replace(source, model=RiT.from_weights(shape, weights), spec=spec)
+
+
 def newest() -> str:
     states = [path for depth in ("*", "*/*") for path in Path("out").glob(f"{depth}/{STATE}")]
     states = [path for path in states if (path.parent / "run.json").exists()]

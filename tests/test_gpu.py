@@ -17,9 +17,8 @@ import nanorit
 import sample
 import train
 from model import SIZES
-from support import devices
+from support import devices, memory
 from support.cache import Cache
-from support.memory import Job
 from support.monitor import Meter
 
 pytestmark = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
@@ -125,11 +124,10 @@ def test_the_memory_table_covers_the_peak(size, tune, checkpointed, monkeypatch)
     monkeypatch.delenv("NANORIT_DEVICE")
     device, images = devices.setup(), 16
     config = train.Config(tune=tune, checkpoint_activations=checkpointed, compile=False)
-    job = Job.of(config, device)
     gc.collect()
     before = torch.cuda.memory_allocated()
     model, spec = bench.synthetic(size, 16, device)
-    if job.micro_batch(spec.shape) < images:
+    if train.micro_batch(config, spec.shape, device) < images:
         pytest.skip("the card is too small")
     cache = bench.fake_cache(Path("cache"), 32, 16)
     state = bench.state_of(model, cache, device, config)
@@ -137,7 +135,8 @@ def test_the_memory_table_covers_the_peak(size, tune, checkpointed, monkeypatch)
     for step in range(2):
         train.update(state, bench.all_rows(cache, 2 * images, images).draw(step), 1, config, Meter(device))
     peak = torch.cuda.max_memory_allocated() - before
-    expected = job.fixed_bytes(spec.shape) + images * job.image_bytes(spec.shape)
+    each = memory.image_bytes(spec.shape, device, checkpointed, bf16=True, compiled=False)
+    expected = memory.fixed_bytes(spec.shape, tune) + images * each
     print(f"{size}, {tune}, checkpointed {checkpointed}: {peak / 1e9:.2f} GB, table {expected / 1e9:.2f} GB")
     del state, model
     torch.cuda.empty_cache()

@@ -13,7 +13,7 @@ from helpers import OFFICIAL, call, launch, write_cache
 import sample
 import train
 from model import RiT
-from support import devices, download, official
+from support import devices, download
 from support.errors import UserError
 
 GB = 10**9
@@ -62,11 +62,11 @@ def test_a_small_card_is_refused_before_the_download_with_flags_that_pass(
     card, fine_tune, memory, generation
 ):
     card(memory, generation)
-    with pytest.raises(UserError, match=r"but the GPU has .* GB\. --tune light .* would fit") as refusal:
+    with pytest.raises(UserError, match="but the GPU has .* --checkpoint-activations, with --tune light"):
         fine_tune()
     assert not Path("out").exists()
     with pytest.raises(Downloading):
-        fine_tune(*str(refusal.value).split("GB. ")[1].removesuffix(" would fit").split())
+        fine_tune("--checkpoint-activations", "--tune", "light")
 
 
 def test_a_small_disk_is_refused_before_the_download(card, fine_tune):
@@ -95,12 +95,6 @@ def test_a_cache_that_the_released_model_cannot_read_is_refused_before_the_downl
         UserError, match="rit-xl models dinov2-s at size 256, but the cache has dinov2-s at 64"
     ):
         fine_tune("--cache", "small")
-
-
-def test_training_from_scratch_is_told_the_largest_size_that_fits(card):
-    card(12.6 * GB)
-    with pytest.raises(UserError, match="--model b would fit"):
-        train.Job.of(train.Config(), torch.device("cuda")).require_card(official.XL)
 
 
 def test_a_gpu_that_torch_cannot_use_stops_the_job_but_not_the_help(monkeypatch, capsys):
