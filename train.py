@@ -34,7 +34,7 @@ from support.run import (
     Run,
     State,
     data_of,
-    history,
+    first_code,
     reopen,
     restore,
     stored_flags,
@@ -296,7 +296,7 @@ def main(config: Config) -> dict[str, Any]:
     if state.step < plan.steps:
         memory.require_disk(start.spec.shape, config.tune, config.out)
 
-    code = history(stored.get("code", []), config.out, state.step, plan.steps)
+    code = first_code(stored.get("code", []), config.out)
     run = Run(config.out, state, asdict(config) | asdict(plan) | data | {"code": code})
     decoder = run.begin(cache, start.decoder)
     loss = FixedLoss(state, batches, config.cls_weight, config.bf16)

@@ -50,25 +50,12 @@ def git(*arguments: str) -> str:
     return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
 
 
-def describe(code: dict[str, Any]) -> str:
-    commit = (
-        f"commit {code['commit'][:7]}{' with edits' if code['edited'] else ''}, " if code["commit"] else ""
-    )
-    return f"{commit}source {code['source']}"
-
-
-def history(earlier: list[dict[str, Any]], folder: Path, step: int, steps: int) -> list[dict[str, Any]]:
-    """Each code that has trained the run, and from which step. A change is announced."""
+def first_code(recorded: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
+    """The record of the code that began the run. Going on with other code is announced."""
     code = current()
-    if earlier and earlier[-1]["source"] == code["source"]:
-        return earlier
-    if earlier:
-        cause = f"{folder} was trained with other code ({describe(earlier[-1])}) than this ({describe(code)})"
-        effect = (
-            "It is finished, so this code trains nothing" if step == steps else "It goes on with this code"
-        )
-        say(f"warning: {cause}. {effect}. To start afresh, choose another --out")
-    return earlier if step == steps else [*earlier, code | {"step": step}]
+    if recorded and recorded[-1]["source"] != code["source"]:
+        say(f"warning: {folder} was begun with other code. To train this code afresh, choose another --out")
+    return recorded or [code | {"step": 0}]
 
 
 class State:

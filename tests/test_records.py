@@ -29,12 +29,11 @@ def test_a_run_records_its_code_and_says_when_that_changes(cache, monkeypatch, c
         call(train, *NANO, steps)
     assert "other code" not in capsys.readouterr().err
     Path("flow.py").write_text("# an idea")
-    call(train, *NANO, 2)
-    assert "this code trains nothing" in capsys.readouterr().err and len(recorded()) == 1
     call(train, *NANO, 3)
-    assert "with edits" in capsys.readouterr().err
+    assert "other code" in capsys.readouterr().err
     head = git("rev-parse", "HEAD")
-    assert [(c["step"], c["commit"], c["edited"]) for c in recorded()] == [(0, head, False), (2, head, True)]
+    assert [(code["commit"], code["edited"]) for code in recorded()] == [(head, False)]
+    assert run.current()["edited"] and run.current()["source"] != recorded()[0]["source"]
 
 
 def test_an_installed_copy_does_not_take_the_commit_of_the_project_around_it(monkeypatch):
