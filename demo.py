@@ -80,7 +80,7 @@ def main(config: Config) -> dict[str, Any]:
     out = next(path for n in range(1, 10**6) if not (path := config.out / f"samples-{n}").exists())
     stage(sample, "--ckpt", run, "--out", out, *precision)
     cli.say(f"\nOpen {out / 'grid.png'}")
-    return {"run": run, "loss": trained["loss"], "grid": out / "grid.png"}
+    return {"run": run, "loss": trained.get("loss"), "grid": out / "grid.png"}
 
 
 if __name__ == "__main__":

@@ -171,7 +171,8 @@ def loop(
                 monitor.log(evaluate)
                 bar.set_postfix(loss=f"{monitor.last['loss']:.4f}", refresh=False)
             if run.due(step):
-                run.save(monitor.record_to_save())
+                monitor.check()
+                run.save()
             if evaluate and step < plan.steps:
                 monitor.show()
             if run.stopping:
@@ -292,7 +293,8 @@ def main(config: Config) -> dict[str, Any]:
     plan = make_plan(config, earlier, len(rows), start.spec.shape.width)
     optimizer = make_optimizer(start.model, config.optimizer, plan.lr)
     state = State(start, optimizer, EMA_DECAYS, config.compile)
-    saved = restore(state, config.out, plan.steps, plan.lr != stored["lr"]) if stored else {}
+    if stored:
+        restore(state, config.out, plan.steps, plan.lr != stored["lr"])
     if state.step < plan.steps:
         memory.require_disk(start.spec.shape, config.tune, config.out)
 
@@ -300,7 +302,7 @@ def main(config: Config) -> dict[str, Any]:
     run = Run(config.out, state, asdict(config) | asdict(plan) | data | {"code": code})
     decoder = run.begin(cache, start.decoder)
     loss = FixedLoss(state, batches, config.cls_weight, config.bf16)
-    monitor = Monitor(config.out, saved, loss, partial(preview, state, config.bf16), decoder)
+    monitor = Monitor(config.out, loss, partial(preview, state, config.bf16), decoder)
     monitor.announce(plan.steps, plan.lr)
     monitor.track(config.wandb, run.training)
     loop(state, batches.between(state.step, plan.steps), plan, config, run, monitor)

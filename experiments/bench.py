@@ -155,7 +155,7 @@ def training(config: Config, device: torch.device, mode: str, folder: Path) -> d
     bf16 = mode in BF16_MODES or (gpu and mode == "baseline")  # the official code trains in bfloat16 on a GPU
     recipe = train.Config(bf16=bf16, compile=mode == "compiled")
     state = state_of(model, cache, device, recipe)
-    meter = Meter(device)
+    meter = Meter()
     micro_batch = min(train.micro_batch(recipe, spec.shape, device), batch) if gpu else batch
     source = all_rows(cache, batch, micro_batch)
     batches = source.between(0, config.repeats + WARMUP)

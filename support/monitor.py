@@ -5,7 +5,7 @@ import math
 import secrets
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -36,45 +36,24 @@ class Meter:
     They stay on the device until `means`, since reading one makes the host wait for the GPU.
     """
 
-    def __init__(self, device: torch.device, earlier: Iterable[dict[str, float]] = ()) -> None:
-        self.device = device
-        self.current: dict[str, list[Tensor]] = defaultdict(list)
-        self.steps: list[dict[str, Tensor]] = []
+    def __init__(self) -> None:
+        self.current: dict[str, Tensor] = {}
+        self.steps: dict[str, list[Tensor]] = defaultdict(list)
         self.ends: deque[float] = deque(maxlen=1000)  # of the last steps, by the host's clock
-        for values in earlier:
-            self.add(1, **values)
-            self.end_step()
-        self.ends.clear()
 
     def add(self, share: float = 1, **values: Tensor | float) -> None:
         for name, value in values.items():
-            self.current[name].append(share * torch.as_tensor(value, device=self.device).detach().float())
+            self.current[name] = self.current.get(name, 0) + share * torch.as_tensor(value).detach().float()
 
     def end_step(self) -> None:
-        self.steps.append({name: torch.stack(parts).sum() for name, parts in self.current.items()})
+        for name, value in self.current.items():
+            self.steps[name].append(value)
         self.current.clear()
         self.ends.append(time.perf_counter())
 
-    def table(self) -> tuple[list[str], Tensor]:
-        """The names, and this process's values, (steps, names)."""
-        names = list(dict.fromkeys(name for step in self.steps for name in step))
-        zero = torch.zeros((), device=self.device)
-        rows = [torch.stack([step.get(name, zero) for name in names]) for step in self.steps]
-        return names, torch.stack(rows)
-
     def means(self) -> dict[str, float]:
         """Over all processes, and over the steps so far."""
-        names, table = self.table()
-        means = (total(table.mean(dim=0)) / WORLD).tolist()
-        shares = [sum(name in step for step in self.steps) / len(self.steps) for name in names]
-        return {name: mean / share for name, mean, share in zip(names, means, shares, strict=True)}
-
-    def values(self) -> list[dict[str, float]]:
-        """Each step's, over all processes. A new meter takes them as `earlier`."""
-        names, table = self.table()
-        rows = (total(table) / WORLD).tolist()
-        pairs = zip(self.steps, rows, strict=True)
-        return [{name: row[names.index(name)] for name in step} for step, row in pairs]
+        return {name: total(torch.stack(values).mean()).item() / WORLD for name, values in self.steps.items()}
 
 
 GUARD_DRAWS = 16
@@ -212,10 +191,7 @@ COPY_SAMPLES = 40
 class Monitor:
     """Every process has one, and only the first one's writes."""
 
-    def __init__(
-        self, folder: Path, saved: dict[str, Any], loss: FixedLoss, sampler: Sampler, decoder: Decoder | None
-    ) -> None:
-        """`saved` is what `record_to_save` gave for the checkpoint that training starts from."""
+    def __init__(self, folder: Path, loss: FixedLoss, sampler: Sampler, decoder: Decoder | None) -> None:
         self.folder = folder
         self.loss = loss
         self.state = loss.state
@@ -224,10 +200,9 @@ class Monitor:
         self.decoder = decoder
         self.tracker: Tracker | None = None
         self.guard = Guard(loss)
-        self.meter = Meter(self.state.device, saved.get("unlogged", []))
+        self.meter = Meter()
         self.classes = spread(len(self.state.spec.classes), PREVIEW_CLASSES)
         self.path = folder / "metrics.jsonl"
-        self.last = self.trusted(saved)
         self.records: list[dict[str, float]] = []
         if RANK == 0 and self.path.exists():
             # A killed run may have logged past its checkpoint, or stopped in the middle of a line.
@@ -236,10 +211,11 @@ class Monitor:
             with atomic(self.path) as scratch:
                 scratch.write_text("".join(json.dumps(record) + "\n" for record in kept))
             self.records = list(map(self.trusted, kept))
+        self.last = self.records[-1] if self.records else {"step": self.state.step}
 
     def trusted(self, record: dict[str, Any]) -> dict[str, float]:
         """A stored run that holds nothing out may have a "validation" loss of its training images."""
-        dropped = ["unlogged"] if len(self.batches.held_out) else ["unlogged", "validation_loss"]
+        dropped = [] if len(self.batches.held_out) else ["validation_loss"]
         return {key: value for key, value in record.items() if key not in dropped}
 
     def announce(self, steps: int, lr: float) -> None:
@@ -278,13 +254,10 @@ class Monitor:
             if self.tracker:
                 self.tracker.log(self.last)
 
-    def record_to_save(self) -> dict[str, Any]:
-        """Refuses ruined weights. Steps since the last log go along, so an interruption changes no metric."""
-        record: dict[str, Any] = self.last
-        if self.meter.steps:
-            record = self.summarize() | {"unlogged": self.meter.values()}
+    def check(self) -> None:
+        """Refuse ruined weights, before they are saved."""
+        self.summarize()
         self.guard.check()
-        return record
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:

@@ -253,7 +253,7 @@ class Run:
         self.stopping = signals > 0
         return self.stopping or late_clocks > 0 or self.scheduled(step)
 
-    def save(self, record: dict[str, Any]) -> None:
+    def save(self) -> None:
         state = self.state
         if RANK == 0:
             self.wait()
@@ -261,7 +261,9 @@ class Run:
             if self.keeps(state.step):
                 snapshot = Checkpoint(state.averages["ema"], state.spec, state.stats, None, state.step)
                 checkpoint.export(self.folder / "snapshots" / f"{state.step:07}", snapshot, self.decoder)
-            self.saving = self.saver.submit(write_tensors, self.folder / STATE, state.tensors(), record)
+            self.saving = self.saver.submit(
+                write_tensors, self.folder / STATE, state.tensors(), {"step": state.step}
+            )
             if state.device.type == "cpu":  # only a GPU's tensors are a copy, which training cannot change
                 self.wait()
         self.saved_at = time.monotonic()

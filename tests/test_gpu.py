@@ -69,7 +69,7 @@ def test_the_default_update_matches(on_both, cache):
         batches = bench.all_rows(Cache(cache), 8, 4).draw(0)
         with pytest.MonkeyPatch.context() as patch:  # each kind of device has a generator of its own
             patch.setattr(train, "noise_like", lambda x, _: x.flip(2))
-            train.update(state, batches, 1, config, Meter(device))
+            train.update(state, batches, 1, config, Meter())
         return torch.cat([moments["exp_avg"].flatten() for moments in state.optimizer.state.values()]).cpu()
 
     exact, ours = on_both(gradient)
@@ -133,7 +133,7 @@ def test_the_memory_table_covers_the_peak(size, tune, checkpointed, monkeypatch)
     state = bench.state_of(model, cache, device, config)
     torch.cuda.reset_peak_memory_stats()
     for step in range(2):
-        train.update(state, bench.all_rows(cache, 2 * images, images).draw(step), 1, config, Meter(device))
+        train.update(state, bench.all_rows(cache, 2 * images, images).draw(step), 1, config, Meter())
     peak = torch.cuda.max_memory_allocated() - before
     each = memory.image_bytes(spec.shape, device, checkpointed, bf16=True, compiled=False)
     expected = memory.fixed_bytes(spec.shape, tune) + images * each

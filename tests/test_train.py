@@ -93,7 +93,7 @@ def test_each_epoch_sees_every_image_once_with_flips_and_dropped_labels(tmp_path
 
 def test_an_update_is_clipped_adam_and_both_averages(cache):
     cache, model, twin = Cache(cache), random_model(channels=24), random_model(channels=24)
-    ours, meter = state_of(model, cache, 0.02), Meter(CPU)
+    ours, meter = state_of(model, cache, 0.02), Meter()
     adam = torch.optim.Adam(twin.parameters(), 0.01, (0.9, 0.95))
     ours.step, averages = (
         10**6,
@@ -102,7 +102,7 @@ def test_an_update_is_clipped_adam_and_both_averages(cache):
     for step in range(3):
         [batch] = whole(cache).draw(step)
         train.update(ours, [batch], 0.5, train.Config(bf16=False), meter)
-        assert meter.values()[-1]["grad_norm"] > 1  # so clipping acts
+        assert meter.steps["grad_norm"][-1] > 1  # so clipping acts
         x, t = cache.stats.standardize(batch.features), flow.training_times(batch.u, 1.0)
         flow.flow_loss(twin, x, batch.y, t, noise_like(x, batch.seeds), 0.2).backward()
         torch.nn.utils.clip_grad_norm_(twin.parameters(), 1)
@@ -247,9 +247,9 @@ def test_kills_and_ctrl_c_end_bit_identical(cache):
     assert saved_step("killed") == 11
     launch("train.py", *flags, "killed")
     ours, theirs = contents(Path("killed")), contents(Path("whole"))
-    assert ours.keys() == theirs.keys() and all(
-        ours[name] == theirs[name] for name in (STATE, "metrics.jsonl")
-    )
+    assert ours.keys() == theirs.keys() and ours[STATE] == theirs[STATE]
+    lines = zip(ours["metrics.jsonl"].splitlines(), theirs["metrics.jsonl"].splitlines(), strict=True)
+    assert [json.loads(a)["step"] for a, b in lines if a != b] == [12]  # whose mean lacks step 11
 
 
 @pytest.mark.parametrize("precision", ["--bf16", "--no-bf16"])
@@ -268,7 +268,7 @@ def test_the_bfloat16_gradient_stays_close_to_float32(cache, bf16_cpu):
     cache, gradients = Cache(cache), []
     for bf16 in (False, True):
         state = state_of(random_model(channels=24), cache, 0.01)
-        train.update(state, whole(cache).draw(0), 1, train.Config(bf16=bf16), Meter(CPU))
+        train.update(state, whole(cache).draw(0), 1, train.Config(bf16=bf16), Meter())
         gradients.append(
             torch.cat([moments["exp_avg"].flatten() for moments in state.optimizer.state.values()])
         )
@@ -283,7 +283,7 @@ def test_a_cpu_trains_with_fused_attention_only_on_many_tokens(bf16_cpu, grid, f
     state = state_of(random_model(grid=grid), cache, 0.01)
     state.model.checkpoint_activations = True  # the backward pass must repeat the same kind
     with torch.profiler.profile() as profile:
-        train.update(state, whole(cache, batch=2).draw(0), 1, train.Config(), Meter(CPU))
+        train.update(state, whole(cache, batch=2).draw(0), 1, train.Config(), Meter())
     assert any("flash_attention_for_cpu_backward" in event.name for event in profile.events()) == fused
 
 
@@ -402,7 +402,7 @@ def test_a_run_that_never_saved_starts_again_with_its_recipe_or_a_changed_one(ca
 
 
 def test_a_logged_term_may_come_and_go():
-    meter = Meter(CPU)
+    meter = Meter()
     for terms in ({"a": 1.0}, {"a": torch.tensor(3.0), "b": 5}, {"b": 7}):
         meter.add(0.25, **terms)
         meter.add(0.75, **terms)
