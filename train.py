@@ -11,6 +11,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Literal
 
@@ -28,7 +29,7 @@ from support.decoders import PATCH
 from support.devices import WORLD, autocast, send, sync_gradients, trainable_attention
 from support.errors import flag, require, require_at_least
 from support.files import exclusive
-from support.monitor import FixedLoss, Meter, Monitor, require_extra
+from support.monitor import FixedLoss, Meter, Monitor
 from support.muon import Optimizer, lr_factor
 from support.run import (
     Run,
@@ -255,7 +256,9 @@ def check(config: Config) -> None:
     require_at_least(0, config, "seed", "held_out", "guidance", "cls_weight")
     require_at_least(1e-9, config, "lr", "shift", "label_std", "save_minutes")
     require_at_least(WORLD, config, "batch")
-    require_extra(config.wandb)
+    require(
+        not config.wandb or find_spec("wandb"), "--wandb needs `pip install wandb`. --wandb None turns it off"
+    )
     require(config.model in SIZES, f"unknown model '{config.model}'. Choose from {', '.join(SIZES)}")
     require(not (config.steps and config.epochs), "give --steps or --epochs, not both")
     require(config.init_from or not config.stats, "--stats is for --init-from an official checkpoint")
@@ -304,7 +307,9 @@ def main(config: Config) -> dict[str, Any]:
     loss = FixedLoss(state, batches, config.cls_weight, config.bf16)
     monitor = Monitor(config.out, loss, partial(preview, state, config.bf16), decoder)
     monitor.announce(plan.steps, plan.lr)
-    monitor.track(config.wandb, run.training)
+    if config.wandb and devices.RANK == 0:
+        with monitor.optional("wandb"):
+            monitor.track(config.wandb, run.training)
     loop(state, batches.between(state.step, plan.steps), plan, config, run, monitor)
     return monitor.finish() | {"out": config.out}
 

@@ -8,7 +8,6 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from support.classes import synonyms
 from support.cli import say
 from support.decoders import Decoder
 from support.devices import RANK, WORLD, autocast, total
-from support.errors import UserError, require
+from support.errors import require
 from support.figures import plot, save_sheet
 from support.files import atomic
 from support.run import State
@@ -130,56 +129,6 @@ class Guard:
         self.best = list(map(min, now, self.best))
 
 
-def require_extra(project: str | None) -> None:
-    require(not project or find_spec("wandb"), "--wandb needs `pip install wandb`. --wandb None turns it off")
-
-
-class Tracker:
-    def __init__(self, project: str, folder: Path, flags: dict[str, Any], fresh: bool) -> None:
-        """A run that resumes goes on under the same id."""
-        import wandb
-
-        self.working = True
-        identity = folder / ".wandb-id"
-        if fresh or not identity.exists():
-            identity.write_text(secrets.token_hex(8))
-        options: dict[str, Any] = {
-            "id": identity.read_text(),
-            "name": folder.resolve().name,
-            "resume": "allow",
-        }
-        try:
-            self.run = wandb.init(project=project, dir=folder, **options)
-        except wandb.Error as error:
-            raise UserError(f"wandb could not start: {error}") from error
-        self.run.config.update(flags, allow_val_change=True)
-        self.run.define_metric("*", step_metric="step")  # its own count could not go back to a checkpoint
-
-    @contextmanager
-    def optional(self) -> Iterator[None]:
-        """A lost connection must not cost the next checkpoint."""
-        try:
-            yield
-        except Exception as error:
-            if self.working:
-                say(f"warning: wandb failed ({type(error).__name__}: {error}). Training goes on without it")
-            self.working = False
-
-    def log(self, record: dict[str, Any]) -> None:
-        if self.working:
-            with self.optional():
-                self.run.log(record)
-
-    def show(self, picture: Path, step: int) -> None:
-        import wandb
-
-        self.log({"step": step, "preview": wandb.Image(str(picture))})
-
-    def finish(self) -> None:
-        with self.optional():
-            self.run.finish()
-
-
 # (indices, the whole set's labels, solver) to standardised features, from fixed noise
 Sampler = Callable[[Sequence[int], list[int], str], Tensor]
 VALIDATION_DRAWS = MOST_HELD_OUT
@@ -198,7 +147,7 @@ class Monitor:
         self.batches = loss.batches
         self.sampler = sampler
         self.decoder = decoder
-        self.tracker: Tracker | None = None
+        self.wandb: Any = None
         self.guard = Guard(loss)
         self.meter = Meter()
         self.classes = spread(len(self.state.spec.classes), PREVIEW_CLASSES)
@@ -229,9 +178,19 @@ class Monitor:
         batch = f"batch {self.batches.batch} ({self.batches.micro_batch} at a time)"
         say(f"step {self.state.step} of {steps}, {batch}, learning rate {lr:.1e}")
 
-    def track(self, project: str | None, flags: dict[str, Any]) -> None:
-        if project and RANK == 0:
-            self.tracker = Tracker(project, self.folder, flags, fresh=self.state.step == 0)
+    def track(self, project: str, flags: dict[str, Any]) -> None:
+        """A run that resumes goes on under the same id."""
+        import wandb
+
+        identity = self.folder / ".wandb-id"
+        if self.state.step == 0 or not identity.exists():
+            identity.write_text(secrets.token_hex(8))
+        name = self.folder.resolve().name
+        self.wandb = wandb.init(
+            project=project, dir=self.folder, id=identity.read_text(), name=name, resume="allow"
+        )
+        self.wandb.config.update(flags, allow_val_change=True)
+        self.wandb.define_metric("*", step_metric="step")  # its own count could not go back to a checkpoint
 
     def summarize(self) -> dict[str, float]:
         """A NaN anywhere since the last log shows in the means, on every process, before it can be saved."""
@@ -251,8 +210,9 @@ class Monitor:
             self.records.append(self.last)
             with open(self.path, "a") as file:
                 file.write(json.dumps(self.last) + "\n")
-            if self.tracker:
-                self.tracker.log(self.last)
+            if self.wandb:
+                with self.optional("wandb"):
+                    self.wandb.log(self.last)
 
     def check(self) -> None:
         """Refuse ruined weights, before they are saved."""
@@ -261,7 +221,7 @@ class Monitor:
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:
-        """No picture is worth ending a run for. The decoder is on the device only while it draws."""
+        """No picture or lost connection is worth ending a run for. The decoder is on the device only while it draws."""
         try:
             yield
         except Exception as error:
@@ -304,16 +264,19 @@ class Monitor:
             captions = [synonyms(self.state.spec.classes[label])[0] for label in self.classes]
             path = self.folder / "previews" / f"{self.state.step:07}.png"
             save_sheet(path, list(zip(captions, rows, strict=True)))
-            if self.tracker:
-                self.tracker.show(path, self.state.step)
+            if self.wandb:
+                import wandb
+
+                self.wandb.log({"step": self.state.step, "preview": wandb.Image(str(path))})
 
     def finish(self) -> dict[str, float]:
         """The last pictures, and the run's result."""
         if len(self.meter.ends) > 1:  # the median leaves out compiling, saves and previews
             say(f"{1000 * np.median(np.diff(self.meter.ends)):.1f} ms a step")
         self.show()
-        if self.tracker:
-            self.tracker.finish()
+        if self.wandb:
+            with self.optional("wandb"):
+                self.wandb.finish()
         with self.optional("copy check"):
             return self.last | self.check_copies()
         return self.last

@@ -62,11 +62,13 @@ def test_losing_wandb_costs_no_checkpoint(cache, monkeypatch, capsys):
     monkeypatch.setattr("wandb.init", lambda **_: run)
     assert call(train, *NANO, 2, "--eval-every", 1, "--wandb", "flowers")["step"] == 2
     assert Path("out/run/checkpoint.safetensors").exists()
-    assert capsys.readouterr().err.count("wandb failed") == 1
+    assert capsys.readouterr().err.count("no wandb at step 1 (ConnectionError") == 1
+    monkeypatch.setattr("wandb.init", Mock(side_effect=ConnectionError))
+    assert call(train, "--steps", 3)["step"] == 3
 
 
 def test_wandb_needs_its_extra(cache, monkeypatch):
-    monkeypatch.setattr("support.monitor.find_spec", lambda name: None)
+    monkeypatch.setattr("train.find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install wandb"):
         call(train, *NANO, 1, "--wandb", "flowers")
     assert not Path("out").exists()
