@@ -4,6 +4,7 @@ python decode.py --cache cache --steps 2000
 """
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from support.decoders import PATCH, ConvDecoder, DecoderShape
 from support.devices import WORLD
 from support.errors import require, require_at_least
 from support.files import exclusive
-from support.muon import Optimizer, lr_factor
+from support.muon import Muon
 
 FEATURE_NOISE = 0.8  # generated features are imperfect, so the fit sees up to this many deviations of noise
 WINDOW = 6  # tokens each way. Larger pictures are painted and judged one random window at a time
@@ -116,10 +117,10 @@ class Fit:
         self.nets = nn.ModuleDict({"decoder": self.decoder, "heads": self.critic.heads})
         # Muon takes the matrices and kernels, but for the thin ones that read noise or write colours.
         matrices = [p for p in self.decoder.parameters() if p.ndim > 1 and min(p.shape[:2]) > 12]
-        self.optimizers = {
-            "decoder": Optimizer(self.decoder, 2e-3, matrices, muon_lr=0.01),
-            "heads": Optimizer(self.critic.heads, 2e-3, betas=(0.0, 0.99)),
-        }
+        rest = [p for p in self.decoder.parameters() if p not in set(matrices)]
+        adam = partial(torch.optim.AdamW, lr=2e-3, weight_decay=0, fused=True)
+        self.scheduled = [adam(rest, betas=(0.9, 0.95)), Muon(matrices, lr=0.01)]
+        self.optimizers = [*self.scheduled, adam(self.critic.heads.parameters(), betas=(0.0, 0.99))]
 
     def update(self, features: Tensor, target: Tensor, step: int, steps: int, bf16: bool) -> Tensor:
         """One step of the decoder and one of the critic's heads. Returns the decoder's loss."""
@@ -138,9 +139,13 @@ class Fit:
         loss = pixel + perceptual + ADVERSARIAL_WEIGHT * step / steps * adversarial
         loss.backward(inputs=list(self.decoder.parameters()))
         hinge.backward()
-        with devices.autocast(self.device, bf16):
-            self.optimizers["decoder"].update(lr_factor(step, steps, WARMUP, decay=True))
-            self.optimizers["heads"].update(1)
+        share = min((step + 1) / WARMUP, 2 * (1 - step / steps), 1)  # it falls to 0 over the second half
+        for optimizer in self.scheduled:
+            optimizer.param_groups[0]["lr"] = share * optimizer.defaults["lr"]
+        with devices.autocast(self.device, bf16):  # for Muon's matrix products
+            for optimizer in self.optimizers:
+                optimizer.step()
+        self.nets.zero_grad()
         return loss.detach()
 
 

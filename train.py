@@ -9,6 +9,7 @@ python train.py --model s --batch 64 --steps 5000
 import math
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from importlib.util import find_spec
@@ -17,6 +18,8 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 import flow
 import sample
@@ -26,11 +29,11 @@ from support.batches import Batch, Batches, noise_like, split
 from support.cache import Cache
 from support.checkpoint import Checkpoint, Spec, default_guidance
 from support.decoders import PATCH
-from support.devices import WORLD, autocast, send, sync_gradients, trainable_attention
+from support.devices import WORLD, autocast, send, trainable_attention
 from support.errors import flag, require, require_at_least
 from support.files import exclusive
 from support.monitor import FixedLoss, Meter, Monitor
-from support.muon import Optimizer, lr_factor
+from support.muon import Muon
 from support.run import (
     Run,
     State,
@@ -48,6 +51,7 @@ WARMUP_EPOCHS = 5
 LABEL_DROPOUT = 0.1  # so that the network also learns "no class", which guidance needs
 MAX_GRAD_NORM = 1.0
 EMA_DECAYS = {"ema": 0.9999, "ema2": 0.9996}
+BETAS = (0.9, 0.95)
 MUON_RATE = 5  # as a multiple of --lr
 LIGHT_RATE = 10  # as a multiple of the default --lr, since so few weights have to carry the change
 LOG_EVERY = 50
@@ -129,14 +133,19 @@ def update(state: State, batches: list[Batch], lr_share: float, config: Config, 
         y = send(batch.y, state.device)  # (B,), with some labels dropped to "no class"
         t = send(flow.training_times(batch.u, spec.shift, config.schedule), state.device)  # (B,), Sec. 3.3
         noise = noise_like(x, batch.seeds)
-        with sync_gradients(state.net, batch is batches[-1]), trainable_attention(state.device, x.shape[1]):
+        sync = WORLD == 1 or batch is batches[-1]  # gradients cross the network once a step
+        with nullcontext() if sync else state.net.no_sync(), trainable_attention(state.device, x.shape[1]):
             with autocast(state.device, config.bf16):
                 loss = flow.flow_loss(state.net, x, y, t, noise, cls_weight, spec.prediction)
             (batch.share * loss).backward()
         meter.add(batch.share, loss=loss)  # a new loss term is logged by naming it here
     meter.add(grad_norm=nn.utils.clip_grad_norm_(state.model.parameters(), MAX_GRAD_NORM))
-    with autocast(state.device, config.bf16):  # for Muon's matrix products
-        state.optimizer.update(lr_share)
+    for optimizer in state.optimizers:
+        for group in optimizer.param_groups:
+            group["lr"] = lr_share * group.setdefault("initial_lr", group["lr"])
+        with autocast(state.device, config.bf16):  # for Muon's matrix products
+            optimizer.step()
+    state.model.zero_grad()
     state.step += 1
     for name, decay in EMA_DECAYS.items():
         move_average(state.averages[name], state.model, decay, state.step)
@@ -180,6 +189,11 @@ def loop(
                 break
 
 
+def lr_factor(step: int, steps: int, warmup: int, decay: bool) -> float:
+    """A linear warm-up, then 1. With `decay`, it falls to 0 over the second half."""
+    return min((step + 1) / warmup, 2 * (1 - step / steps) if decay else 1, 1)
+
+
 def default_lr(batch: int, width: int) -> float:
     """The paper's rule for L and XL. It would stall at a small batch, and narrow layers want larger steps."""
     return max(5e-5 * batch / 256, 1e-4) * max(1024 / width, 1)
@@ -196,10 +210,28 @@ def make_plan(config: Config, stored: dict[str, Any], images: int, width: int) -
     return Plan(steps, lr, warmup)
 
 
-def make_optimizer(model: RiT, kind: str, lr: float) -> Optimizer:
-    """Muon takes the attention, MLP and input matrices. Embeddings, modulation and heads stay with AdamW."""
-    inner = [p for name, p in model.named_parameters() if p.ndim == 2 and re.search(r"attn|mlp|_in\.", name)]
-    return Optimizer(model, lr, inner if kind == "muon" else [], muon_lr=MUON_RATE * lr)
+def make_optimizers(model: RiT, kind: str, lr: float) -> Optimizer | list[Optimizer]:
+    """Any of torch.optim's will do, or a list of them: each follows the schedule, and is saved."""
+    adamw = partial(torch.optim.AdamW, lr=lr, betas=BETAS, weight_decay=0, fused=True)
+    if kind == "adamw":
+        return adamw(model.parameters())
+    # Muon takes the attention, MLP and input matrices. Embeddings, modulation and heads stay with AdamW.
+    named = dict(model.named_parameters())
+    inner = [name for name, p in named.items() if p.ndim == 2 and re.search(r"attn|mlp|_in\.", name)]
+    matrices = [named[name] for name in inner]
+    rest = [named[name] for name in named if name not in inner]
+    return [adamw(rest), Muon(matrices, lr=MUON_RATE * lr)]
+
+
+def distribute(model: RiT, compile: bool, checkpoint_activations: bool) -> nn.Module:
+    """The model as a step calls it, with its gradients averaged over all processes."""
+    model.checkpoint_activations = checkpoint_activations
+    if compile:
+        model.compile_blocks()
+    if WORLD == 1:
+        return model
+    torch._dynamo.config.optimize_ddp = False  # it would cut each compiled block into pieces
+    return DistributedDataParallel(model, gradient_as_bucket_view=True)
 
 
 def from_scratch(config: Config, cache: Cache) -> Checkpoint:
@@ -287,15 +319,14 @@ def main(config: Config) -> dict[str, Any]:
         freeze_matrices(start.model)
     at_a_time = micro_batch(config, start.spec.shape, device)
     start = start.to(device)
-    start.model.checkpoint_activations = config.checkpoint_activations
 
     data = data_of(stored, cache, config.held_out)
     rows, held_out = split(cache, data["cache_id"], data["least_held_out"])
     batches = Batches(cache, rows, held_out, config.batch, at_a_time, config.seed, LABEL_DROPOUT)
     earlier = stored or unsaved_plan(config, FIXED, cache)
     plan = make_plan(config, earlier, len(rows), start.spec.shape.width)
-    optimizer = make_optimizer(start.model, config.optimizer, plan.lr)
-    state = State(start, optimizer, EMA_DECAYS, config.compile)
+    state = State(start, make_optimizers(start.model, config.optimizer, plan.lr), EMA_DECAYS)
+    state.net = distribute(state.model, config.compile, config.checkpoint_activations)
     if stored:
         restore(state, config.out, plan.steps, plan.lr != stored["lr"])
     if state.step < plan.steps:

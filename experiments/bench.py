@@ -39,7 +39,6 @@ from support.cache_writer import CacheWriter
 from support.checkpoint import Checkpoint, Spec
 from support.decoders import ViTDecoder, ViTShape
 from support.monitor import Meter
-from support.muon import Optimizer
 from support.run import State
 
 BF16_PEAKS = {
@@ -141,10 +140,11 @@ def looped_lerp(averages: Iterable[Tensor], weights: Iterable[Tensor], share: fl
 def state_of(model: RiT, cache: Cache, device: torch.device, recipe: train.Config) -> State:
     spec = Spec(model.shape, cache.classes, cache.encoder, cache.size, shift=4.9)
     start = Checkpoint(model, spec, cache.stats, None).to(device)
-    model.checkpoint_activations = recipe.checkpoint_activations
     if recipe.tune == "light":
         train.freeze_matrices(model)
-    return State(start, Optimizer(model, 1e-4), train.EMA_DECAYS, recipe.compile)
+    state = State(start, train.make_optimizers(model, recipe.optimizer, 1e-4), train.EMA_DECAYS)
+    state.net = train.distribute(model, recipe.compile, recipe.checkpoint_activations)
+    return state
 
 
 def training(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
@@ -161,7 +161,7 @@ def training(config: Config, device: torch.device, mode: str, folder: Path) -> d
     batches = source.between(0, config.repeats + WARMUP)
     with ExitStack() as stack:
         if mode == "baseline":
-            state.optimizer.param_groups[0]["fused"] = None
+            state.optimizers[0].param_groups[0]["fused"] = None
             stack.enter_context(patch.object(torch, "_foreach_lerp_", looped_lerp))
             batches = map(source.draw, range(config.repeats + WARMUP))
         flops = 3 * forward_flops(spec.shape)

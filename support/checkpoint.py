@@ -3,13 +3,18 @@
 docs/formats.md lists a run's files.
 """
 
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from timm.data import ImageNetInfo
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 import flow
 from flow import Stats
@@ -23,6 +28,7 @@ from support.files import is_ours, read_json, read_tensors, write_json, write_te
 
 FORMAT = 1
 STATE = "checkpoint.safetensors"  # weights, both averages and the optimiser, replaced as one
+NUMBER = ":number"  # ends the name of a value that its optimiser keeps as a Python number
 PAPER_GUIDANCE = 3.7
 
 
@@ -192,3 +198,56 @@ def official_spec(shape: Shape, prediction: str = "x") -> Spec:
         shift=flow.shift_for(shape.grid**2, shape.channels),
         prediction=prediction,
     )
+
+
+def pack(nets: dict[str, nn.Module], optimizers: Sequence[Optimizer], prefix: str) -> dict[str, Tensor]:
+    """All that a step changes, on the CPU, under names such as raw.labels and PREFIXlabels.exp_avg.
+
+    The optimisers train the first network, and any others are its averages.
+    """
+    tensors: dict[str, Tensor] = {}
+    for name, net in nets.items():
+        shared = frozen(nets, name)
+        tensors |= {f"{name}.{key}": value for key, value in net.state_dict().items() if key not in shared}
+    for name, parameter in next(iter(nets.values())).named_parameters():
+        for optimizer in optimizers:
+            for key, value in optimizer.state.get(parameter, {}).items():
+                if torch.is_tensor(value):
+                    tensors[f"{prefix}{name}.{key}"] = value
+                else:
+                    tensors[f"{prefix}{name}.{key}{NUMBER}"] = torch.from_numpy(np.array(value))
+    return {key: value.cpu() for key, value in tensors.items()}
+
+
+def frozen(nets: dict[str, nn.Module], name: str) -> dict[str, Tensor]:
+    """What this network leaves out of the file. Frozen weights are stored once, for sampling to read."""
+    trained = next(iter(nets.values()))
+    return {key: p for key, p in trained.named_parameters() if not p.requires_grad and name != "ema"}
+
+
+def unpack(path: Path, nets: dict[str, nn.Module], optimizers: Sequence[Optimizer], prefix: str) -> None:
+    """Load what `pack` gave, a part at a time to spare memory."""
+    with reading(path, "a saved step"):
+        for name, net in nets.items():
+            net.load_state_dict(frozen(nets, name) | read_tensors(path, f"{name}.")[0])
+    saved: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for full_name, value in read_tensors(path, prefix)[0].items():
+        name, key = full_name.rsplit(".", 1)
+        saved[name][key] = value
+    names = {parameter: name for name, parameter in next(iter(nets.values())).named_parameters()}
+    for optimizer in optimizers:
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        states = {i: state_for(p, saved.pop(names[p])) for i, p in enumerate(parameters) if names[p] in saved}
+        optimizer.load_state_dict(optimizer.state_dict() | {"state": states})
+
+
+def state_for(parameter: Tensor, saved: dict[str, Tensor]) -> dict[str, Any]:
+    state: dict[str, Any] = {}
+    for key, value in saved.items():
+        if key.endswith(NUMBER):
+            state[key.removesuffix(NUMBER)] = value.tolist()
+        elif value.shape == parameter.shape:  # a fused kernel needs it laid out in memory as the parameter is
+            state[key] = torch.empty_like(parameter).copy_(value)
+        else:
+            state[key] = value
+    return state

@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from support.batches import spread
 from support.cache import Cache
+from support.checkpoint import pack, unpack
 from support.cli import say
-from support.errors import UserError, reading, require
-from support.files import read_metadata, read_tensors, write_tensors
+from support.errors import UserError, require
+from support.files import read_metadata, write_tensors
 from support.images import Images
-from support.muon import Optimizer
 
 POOL_BYTES = 2**27  # of pixels in memory at once
 LEAST_ROUND = 400  # steps through all lots, or a GPU would spend its time reading a few of them again
@@ -88,19 +89,14 @@ class Unfinished:
     def preview(self, step: int) -> Path:
         return self.path.with_name(f"{step:07}.png")
 
-    def begin(self, nets: nn.Module, optimizers: dict[str, Optimizer]) -> None:
+    def begin(self, nets: nn.Module, optimizers: list[Optimizer]) -> None:
         """Load what was saved, or else clear an earlier fit's previews."""
         if self.step == 0:
             for stale in self.path.parent.glob("[0-9]" * 7 + ".png"):
                 stale.unlink()
             return
-        with reading(self.path, "an unfinished fit"):
-            nets.load_state_dict(read_tensors(self.path, "nets.")[0])
-            for name, optimizer in optimizers.items():
-                optimizer.restore(read_tensors(self.path, f"{name}.")[0])
+        unpack(self.path, {"nets": nets}, optimizers, prefix="")
 
-    def save(self, nets: nn.Module, optimizers: dict[str, Optimizer], step: int) -> None:
-        tensors = nets.state_dict(prefix="nets.")
-        for name, optimizer in optimizers.items():
-            tensors |= {f"{name}.{key}": value for key, value in optimizer.tensors().items()}
+    def save(self, nets: nn.Module, optimizers: list[Optimizer], step: int) -> None:
+        tensors = pack({"nets": nets}, optimizers, prefix="")
         write_tensors(self.path, tensors, {"settings": self.settings, "step": step})

@@ -16,9 +16,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.parallel import DistributedDataParallel
 
 from support.errors import UserError, require
 
@@ -71,19 +70,6 @@ def on_first(work: Callable[[], T]) -> T:
     if isinstance(outcome, UserError):
         raise outcome
     return outcome
-
-
-def data_parallel(model: nn.Module) -> nn.Module:
-    """The model, with its gradients averaged over all processes."""
-    if WORLD == 1:
-        return model
-    torch._dynamo.config.optimize_ddp = False  # it would cut each compiled block into pieces
-    return DistributedDataParallel(model, gradient_as_bucket_view=True)
-
-
-def sync_gradients(net: nn.Module, now: bool) -> AbstractContextManager[None]:
-    """Gradients should cross the network once a step, with its last micro-batch."""
-    return net.no_sync() if isinstance(net, DistributedDataParallel) and not now else nullcontext()
 
 
 def prefetch(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:

@@ -198,7 +198,7 @@ class Monitor:
         cause = f"the loss or its gradient became non-finite by step {self.state.step}"
         advice = "Nothing of it was saved. Run again with a lower --lr"
         require(math.isfinite(sum(means.values())), f"{cause}. {advice}")
-        return {"step": self.state.step, **means, "lr": self.state.optimizer.param_groups[0]["lr"]}
+        return {"step": self.state.step, **means, "lr": self.state.optimizers[0].param_groups[0]["lr"]}
 
     def log(self, evaluate: bool) -> None:
         self.last = self.summarize()
@@ -221,7 +221,7 @@ class Monitor:
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:
-        """No picture or lost connection is worth ending a run for. The decoder is on the device only while it draws."""
+        """Nothing here is worth ending a run for. The decoder is on the device only while it draws."""
         try:
             yield
         except Exception as error:

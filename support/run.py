@@ -5,7 +5,7 @@ import hashlib
 import os
 import subprocess
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import fields, replace
@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from model import RiT
 from support import checkpoint, decoders
@@ -21,11 +22,11 @@ from support.batches import spare
 from support.cache import Cache, load_stats
 from support.checkpoint import STATE, Checkpoint
 from support.cli import Stop, say
-from support.devices import RANK, barrier, data_parallel, total
-from support.errors import reading, require
-from support.files import is_ours, is_vacant, read_tensors, write_tensors
-from support.muon import Optimizer
+from support.devices import RANK, barrier, total
+from support.errors import require
+from support.files import is_ours, is_vacant, read_metadata, write_tensors
 
+MOMENTS = "adam."  # starts the name of any optimiser's state in a checkpoint
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -59,48 +60,38 @@ def first_code(recorded: list[dict[str, Any]], folder: Path) -> list[dict[str, A
 
 
 class State:
+    """Everything that a step changes."""
+
     def __init__(
-        self, start: Checkpoint, optimizer: Optimizer, averages: Iterable[str], compile: bool
+        self, start: Checkpoint, optimizers: Optimizer | list[Optimizer], averages: Iterable[str]
     ) -> None:
         self.model = start.model
+        self.net: Any = start.model  # what a step calls, which train.py may wrap
         self.spec = start.spec
         self.stats = start.stats
         self.device = start.device
-        self.optimizer = optimizer
-        self.frozen = {name: p for name, p in self.model.named_parameters() if not p.requires_grad}
+        self.optimizers = [optimizers] if isinstance(optimizers, Optimizer) else optimizers
         self.averages = {name: self.twin() for name in averages}
         self.step = 0  # how many have been taken
-        if compile:
-            self.model.compile_blocks()
-        self.net = data_parallel(self.model)
 
     def twin(self) -> RiT:
         """A copy of the model that shares its frozen weights."""
-        shared = {id(parameter): parameter for parameter in self.frozen.values()}
+        shared = {id(p): p for p in self.model.parameters() if not p.requires_grad}
         return copy.deepcopy(self.model, shared).requires_grad_(False)
 
-    def tensors(self) -> dict[str, Tensor]:
-        """On the CPU, with names such as raw.labels, ema.labels and adam.labels.exp_avg."""
-        tensors: dict[str, Tensor] = {}
-        for name, net in {"raw": self.model, **self.averages}.items():
-            left_out = self.left_out(name)
-            tensors |= {f"{name}.{k}": value for k, value in net.state_dict().items() if k not in left_out}
-        tensors |= {f"adam.{name}": value for name, value in self.optimizer.tensors().items()}
-        return {key: value.cpu() for key, value in tensors.items()}
+    def pack(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
+        """A checkpoint's tensors, and its metadata."""
+        tensors = checkpoint.pack({"raw": self.model, **self.averages}, self.optimizers, MOMENTS)
+        return tensors, {"step": self.step, "optimizers": [type(one).__name__ for one in self.optimizers]}
 
-    def left_out(self, name: str) -> Mapping[str, Tensor]:
-        """Frozen weights are stored once, with the average that sampling reads."""
-        return {} if name == "ema" else self.frozen
-
-    def restore(self, path: Path) -> dict[str, Any]:
-        """Load saved `tensors`, a part at a time to spare memory. Returns the record saved with them."""
-        with reading(path, "this run's checkpoint"):
-            for name, net in {"raw": self.model, **self.averages}.items():
-                net.load_state_dict({**self.left_out(name), **read_tensors(path, f"{name}.")[0]})
-            moments, record = read_tensors(path, "adam.")
-            self.step = record["step"]
-            self.optimizer.restore(moments)
-        return record
+    def unpack(self, path: Path) -> None:
+        record = read_metadata(path)
+        ours = [type(one).__name__ for one in self.optimizers]
+        theirs = record.get("optimizers", ["AdamW", "Muon"][: len(ours)])
+        cause = f"{path.parent} was trained with {' and '.join(theirs)}, not {' and '.join(ours)}"
+        require(ours == theirs, f"{cause}. Choose another --out")
+        checkpoint.unpack(path, {"raw": self.model, **self.averages}, self.optimizers, MOMENTS)
+        self.step = record["step"]
 
 
 # The length and rate come from the run by another way, and whether to compile is the machine's business.
@@ -178,12 +169,11 @@ def data_of(stored: dict[str, Any], cache: Cache, held_out: int | None) -> dict[
     return {"cache_id": identity, "cache_folder": cache.folder.resolve(), "least_held_out": least}
 
 
-def restore(state: State, folder: Path, steps: int, new_rate: bool) -> dict[str, Any]:
+def restore(state: State, folder: Path, steps: int, new_rate: bool) -> None:
     """Load the saved step, and return its record. A length or rate that no step would follow is refused."""
-    record = state.restore(folder / STATE)
+    state.unpack(folder / STATE)
     useful = state.step < steps or (state.step == steps and not new_rate)
     require(useful, f"{folder} is already at step {state.step}. Ask for more, or choose another --out")
-    return record
 
 
 class Run:
@@ -261,9 +251,7 @@ class Run:
             if self.keeps(state.step):
                 snapshot = Checkpoint(state.averages["ema"], state.spec, state.stats, None, state.step)
                 checkpoint.export(self.folder / "snapshots" / f"{state.step:07}", snapshot, self.decoder)
-            self.saving = self.saver.submit(
-                write_tensors, self.folder / STATE, state.tensors(), {"step": state.step}
-            )
+            self.saving = self.saver.submit(write_tensors, self.folder / STATE, *state.pack())
             if state.device.type == "cpu":  # only a GPU's tensors are a copy, which training cannot change
                 self.wait()
         self.saved_at = time.monotonic()

@@ -99,7 +99,6 @@ def test_a_large_picture_is_fitted_on_windows_that_line_up(monkeypatch):
         lambda _, inputs: windows.append(inputs[0].unique().item())
     )
     fit.critic.register_forward_pre_hook(lambda _, inputs: windows.append(inputs[1].unique().item()))
-    monkeypatch.setattr(fit.optimizers["decoder"], "update", lambda share: None)
     for step in range(8):
         fit.update(torch.zeros(1, 10, 384), target, step, 100, bf16=False)
     assert windows[::2] == windows[1::2] and len(set(windows)) > 3

@@ -70,7 +70,8 @@ def test_the_default_update_matches(on_both, cache):
         with pytest.MonkeyPatch.context() as patch:  # each kind of device has a generator of its own
             patch.setattr(train, "noise_like", lambda x, _: x.flip(2))
             train.update(state, batches, 1, config, Meter())
-        return torch.cat([moments["exp_avg"].flatten() for moments in state.optimizer.state.values()]).cpu()
+        moments = state.optimizers[0].state.values()
+        return torch.cat([one["exp_avg"].flatten() for one in moments]).cpu()
 
     exact, ours = on_both(gradient)
     assert distance(ours, exact) < 0.05

@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 from support import muon
-from support.muon import Optimizer
 
 
 @pytest.mark.parametrize("shape", [(12, 40), (40, 12)])
@@ -19,22 +18,18 @@ def test_orthogonalizing_keeps_the_singular_vectors_and_levels_the_values(shape)
     assert values.min() > 0.6 and values.max() < 1.25
 
 
-def test_both_groups_match_torchs_optimisers_on_a_schedule():
+def test_it_matches_torchs_muon_on_a_schedule_and_passes_over_unused_matrices():
     torch.manual_seed(0)
-    net = nn.Sequential(nn.Linear(8, 24), nn.Linear(24, 8))
+    net = nn.Sequential(nn.Linear(8, 24, False), nn.Linear(24, 8, False), nn.Linear(8, 8, False))
     start, twin = copy.deepcopy(net), copy.deepcopy(net)
-    ours = Optimizer(net, 0.01, [layer.weight for layer in net], muon_lr=0.05)
-    theirs = [
-        torch.optim.Adam([layer.bias for layer in twin], 0.01, (0.9, 0.95)),
-        torch.optim.Muon([layer.weight for layer in twin], 0.05, 0, ns_steps=muon.NEWTON_SCHULZ_STEPS),
-    ]
+    ours = muon.Muon(net.parameters(), 0.05)
+    theirs = torch.optim.Muon(twin.parameters(), 0.05, 0, ns_steps=muon.NEWTON_SCHULZ_STEPS)
     for share in (1, 0.5, 0.1):
-        for mine, other in zip(net.parameters(), twin.parameters(), strict=True):
+        for mine, other in zip(net[:2].parameters(), twin[:2].parameters(), strict=True):
             mine.grad = torch.randn_like(mine)
             other.grad = mine.grad.clone()
-        ours.update(share)
-        for reference in theirs:
-            reference.param_groups[0]["lr"] = share * reference.defaults["lr"]
-            reference.step()
+        for optimizer in (ours, theirs):
+            optimizer.param_groups[0]["lr"] = share * 0.05
+            optimizer.step()
     for mine, other, first in zip(net.parameters(), twin.parameters(), start.parameters(), strict=True):
-        assert (mine - other).norm() < 0.05 * (other - first).norm()  # torch's Muon works in bfloat16
+        assert (mine - other).norm() <= 0.05 * (other - first).norm()  # torch's Muon works in bfloat16

@@ -32,7 +32,6 @@ from support.checkpoint import STATE, Checkpoint, Spec
 from support.errors import UserError
 from support.files import read_tensors
 from support.monitor import FixedLoss, Meter
-from support.muon import Optimizer
 from support.run import State
 
 CPU = torch.device("cpu")
@@ -49,7 +48,7 @@ def whole(cache, batch=8, micro_batch=8):
 
 def state_of(model, cache, lr):
     start = Checkpoint(model, Spec(model.shape, cache.classes, "", 64, 1.0), cache.stats, None)
-    return State(start, Optimizer(model, lr), train.EMA_DECAYS, compile=False)
+    return State(start, train.make_optimizers(model, "adamw", lr), train.EMA_DECAYS)
 
 
 def assert_same_training(run, other):
@@ -264,13 +263,48 @@ def test_a_muon_run_resumes_bit_identical(cache, bf16_cpu, monkeypatch, precisio
     assert state["adam.blocks.0.attn.qkv.weight.momentum"].any() and state["adam.labels.exp_avg"].any()
 
 
+class Shrinking(torch.optim.SGD):
+    """Keeps a Python number, as many optimisers from papers do."""
+
+    @torch.no_grad()
+    def step(self):
+        for p in self.param_groups[0]["params"]:
+            self.state[p]["scale"] = 0.9 * self.state[p].get("scale", 1)
+            p.sub_(p.grad, alpha=self.state[p]["scale"] * self.param_groups[0]["lr"])
+
+
+OPTIMIZERS = {
+    name: lambda model, name=name: getattr(torch.optim, name)(model.parameters(), 1e-3)
+    for name in ("Adadelta", "Adafactor", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+} | {
+    "own": lambda model: Shrinking(model.parameters(), 1e-3),
+    "list": lambda model: [
+        torch.optim.SGD([p for p in model.parameters() if p.ndim != 2], 1e-3, momentum=0.9),
+        torch.optim.RMSprop([{"params": [p]} for p in model.parameters() if p.ndim == 2], 1e-4),
+    ],
+}
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_any_optimiser_resumes_bit_identical_and_no_other_takes_its_state(cache, monkeypatch, name):
+    flags = "--model", "nano", "--batch", 2, "--held-out", 0, "--steps"
+    with monkeypatch.context() as patch:
+        patch.setattr(train, "make_optimizers", lambda model, *_: OPTIMIZERS[name](model))
+        call(train, *flags, 3, "--out", "whole")
+        call(train, *flags, 2)
+        call(train, *flags, 3)
+    assert Path("out/run", STATE).read_bytes() == Path("whole", STATE).read_bytes()
+    with pytest.raises(UserError, match="was trained with .*, not AdamW"):
+        call(train, *flags, 4)
+
+
 def test_the_bfloat16_gradient_stays_close_to_float32(cache, bf16_cpu):
     cache, gradients = Cache(cache), []
     for bf16 in (False, True):
         state = state_of(random_model(channels=24), cache, 0.01)
         train.update(state, whole(cache).draw(0), 1, train.Config(bf16=bf16), Meter())
         gradients.append(
-            torch.cat([moments["exp_avg"].flatten() for moments in state.optimizer.state.values()])
+            torch.cat([moments["exp_avg"].flatten() for moments in state.optimizers[0].state.values()])
         )
     exact, rough = gradients
     assert 0 < (rough - exact).norm() < 0.05 * exact.norm()
