@@ -39,10 +39,11 @@ from support.run import (
     State,
     data_of,
     first_code,
+    recorded_flags,
     reopen,
+    require_same_start,
     restore,
     stored_flags,
-    unsaved_plan,
     with_recorded_flags,
 )
 
@@ -304,6 +305,8 @@ def check(config: Config) -> None:
 def main(config: Config) -> dict[str, Any]:
     check(config)
     stored = stored_flags(config.out)
+    if recorded_flags(config.out) and not stored:
+        require_same_start(config)
     device = devices.setup(thrifty=config.checkpoint_activations)
     cache = Cache(config.cache)
     torch.manual_seed(config.seed)
@@ -323,8 +326,7 @@ def main(config: Config) -> dict[str, Any]:
     data = data_of(stored, cache, config.held_out)
     rows, held_out = split(cache, data["cache_id"], data["least_held_out"])
     batches = Batches(cache, rows, held_out, config.batch, at_a_time, config.seed, LABEL_DROPOUT)
-    earlier = stored or unsaved_plan(config, FIXED, cache)
-    plan = make_plan(config, earlier, len(rows), start.spec.shape.width)
+    plan = make_plan(config, stored, len(rows), start.spec.shape.width)
     state = State(start, make_optimizers(start.model, config.optimizer, plan.lr), EMA_DECAYS)
     state.net = distribute(state.model, config.compile, config.checkpoint_activations)
     if stored:
@@ -334,7 +336,7 @@ def main(config: Config) -> dict[str, Any]:
 
     code = first_code(stored.get("code", []), config.out)
     run = Run(config.out, state, asdict(config) | asdict(plan) | data | {"code": code})
-    decoder = run.begin(cache, start.decoder)
+    decoder = run.begin(cache, start.decoder, asdict(config))
     loss = FixedLoss(state, batches, config.cls_weight, config.bf16)
     monitor = Monitor(config.out, loss, partial(preview, state, config.bf16), decoder)
     monitor.announce(plan.steps, plan.lr)

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map
 import flow
 from support import copies
 from support.batches import MOST_HELD_OUT, Batches, noise_like, spread
+from support.checkpoint import STATE
 from support.classes import synonyms
 from support.cli import say
 from support.decoders import Decoder
@@ -119,12 +120,11 @@ class Guard:
         loss = self.loss(net, self.loss.batches.rows, GUARD_DRAWS, as_trained=True)
         return total(torch.tensor(loss)).item() / WORLD
 
-    def check(self) -> None:
+    def check(self, advice: str) -> None:
         """Ruined means a loss that has risen by half, and is also nearer to no training than to its best."""
         now = [self.measure(net) for net in self.nets]
         for loss, best in zip(now, self.best, strict=True):
             cause = f"the loss blew up from {best:.3g} to {loss:.3g} by step {self.loss.state.step}"
-            advice = "Nothing of it was saved. Run again with a lower --lr"
             require(loss <= max(1.5 * best, (best + self.untrained) / 2), f"{cause}. {advice}")
         self.best = list(map(min, now, self.best))
 
@@ -135,6 +135,11 @@ VALIDATION_DRAWS = MOST_HELD_OUT
 PREVIEW_IMAGES = 20
 PREVIEW_CLASSES = 10
 COPY_SAMPLES = 40
+
+
+def lower_the_rate(folder: Path) -> str:
+    advice = "Nothing of it was saved. Run again with a lower --lr"
+    return advice if (folder / STATE).exists() else f"{advice} and another --out"
 
 
 class Monitor:
@@ -196,8 +201,7 @@ class Monitor:
         """A NaN anywhere since the last log shows in the means, on every process, before it can be saved."""
         means = self.meter.means()
         cause = f"the loss or its gradient became non-finite by step {self.state.step}"
-        advice = "Nothing of it was saved. Run again with a lower --lr"
-        require(math.isfinite(sum(means.values())), f"{cause}. {advice}")
+        require(math.isfinite(sum(means.values())), f"{cause}. {lower_the_rate(self.folder)}")
         return {"step": self.state.step, **means, "lr": self.state.optimizers[0].param_groups[0]["lr"]}
 
     def log(self, evaluate: bool) -> None:
@@ -217,7 +221,7 @@ class Monitor:
     def check(self) -> None:
         """Refuse ruined weights, before they are saved."""
         self.summarize()
-        self.guard.check()
+        self.guard.check(lower_the_rate(self.folder))
 
     @contextmanager
     def optional(self, what: str) -> Iterator[None]:

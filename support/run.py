@@ -2,13 +2,14 @@
 
 import copy
 import hashlib
+import json
 import os
 import subprocess
 import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,10 +24,13 @@ from support.cache import Cache, load_stats
 from support.checkpoint import STATE, Checkpoint
 from support.cli import Stop, say
 from support.devices import RANK, barrier, total
-from support.errors import require
-from support.files import is_ours, is_vacant, read_metadata, write_tensors
+from support.errors import reading, require
+from support.files import is_ours, is_vacant, read_metadata, write_json, write_tensors
 
 MOMENTS = "adam."  # starts the name of any optimiser's state in a checkpoint
+UNSAVED = ".unsaved.json"  # the flags that began a run, until its first save
+MACHINE = ("out", "micro_batch", "checkpoint_activations", "bf16", "compile")  # none changes what is learnt
+MACHINE += ("save_every", "save_minutes", "keep_every", "eval_every", "wandb")
 ROOT = Path(__file__).resolve().parents[1]
 
 
@@ -116,11 +120,9 @@ def stored_flags(folder: Path) -> dict[str, Any]:
 
 def with_recorded_flags(defaults: Any, folder: Path) -> Any:
     """A flag that the run never recorded keeps its default."""
-    recorded = recorded_flags(folder)
+    recorded = stored_flags(folder)
     if not recorded:
         return defaults
-    if not (folder / STATE).exists():
-        say(f"{folder} never saved. It starts again, with its own flags in place of omitted ones")
     names = [field.name for field in fields(defaults) if field.name not in NOT_SUPPLIED]
     flags = {name: recorded[name] for name in names if name in recorded}
     flags["cache"] = checkpoint.find_cache(recorded) or Path(recorded["cache"])
@@ -130,12 +132,29 @@ def with_recorded_flags(defaults: Any, folder: Path) -> Any:
     return replace(defaults, **flags)
 
 
-def unsaved_plan(config: Any, fixed: Iterable[str], cache: Cache) -> dict[str, Any]:
-    """The length and rate of an attempt that never saved, if this is the same run again."""
-    recorded = recorded_flags(config.out)
-    same = recorded.get("cache_id") == cache.info["id"]
-    same &= all(recorded.get(key) == getattr(config, key) for key in fixed)
-    return {"steps": recorded["steps"], "lr": recorded["lr"]} if same else {}
+def as_recorded(config: Any) -> dict[str, Any]:
+    return json.loads(json.dumps(asdict(config), default=str))
+
+
+def same(ours: object, theirs: object) -> bool:
+    """A path may be spelt in two ways."""
+    if isinstance(ours, str) and isinstance(theirs, str):
+        return os.path.abspath(ours) == os.path.abspath(theirs)
+    return ours == theirs
+
+
+def require_same_start(config: Any) -> None:
+    """A run that was stopped before its first save starts again by the same command, and by no other."""
+    folder = config.out
+    advice = "delete that folder, or choose another --out"
+    require((folder / UNSAVED).exists(), f"{folder} has no {STATE}. Put it back, {advice}")
+    with reading(folder / UNSAVED, "a run's flags"):
+        begun = json.loads((folder / UNSAVED).read_text())
+    asked = {name: value for name, value in as_recorded(config).items() if name not in MACHINE}
+    changes = [f"{n} {begun.get(n)}, not {asked[n]}" for n in asked if not same(asked[n], begun.get(n))]
+    require(
+        not changes, f"{folder} never saved, and was begun with {'; '.join(changes)}. Match that, {advice}"
+    )
 
 
 def reopen(config: Any, fixed: Iterable[str], cache: Cache) -> Checkpoint:
@@ -190,7 +209,7 @@ class Run:
         self.saver = ThreadPoolExecutor(1)
         self.saving: Future[None] | None = None
 
-    def begin(self, cache: Cache, inherited: Path | None) -> decoders.Decoder | None:
+    def begin(self, cache: Cache, inherited: Path | None, flags: object) -> decoders.Decoder | None:
         """Write all of the run but its weights. The first process gets the decoder for the previews."""
         spec = self.state.spec
         own = self.folder / decoders.FILE
@@ -200,6 +219,8 @@ class Run:
         barrier()  # every process has looked at the folder before anything in it changes
         if RANK == 0:
             # A resume's new rate or length waits for its first save: one that blows up must not be kept.
+            if self.state.step == 0:
+                write_json(self.folder / UNSAVED, flags)
             if self.state.step in (0, self.training["steps"]):
                 self.describe()
             if path is None:
@@ -251,10 +272,14 @@ class Run:
             if self.keeps(state.step):
                 snapshot = Checkpoint(state.averages["ema"], state.spec, state.stats, None, state.step)
                 checkpoint.export(self.folder / "snapshots" / f"{state.step:07}", snapshot, self.decoder)
-            self.saving = self.saver.submit(write_tensors, self.folder / STATE, *state.pack())
+            self.saving = self.saver.submit(self.write, *state.pack())
             if state.device.type == "cpu":  # only a GPU's tensors are a copy, which training cannot change
                 self.wait()
         self.saved_at = time.monotonic()
+
+    def write(self, tensors: dict[str, Tensor], metadata: object) -> None:
+        write_tensors(self.folder / STATE, tensors, metadata)
+        (self.folder / UNSAVED).unlink(missing_ok=True)
 
     def wait(self) -> None:
         if self.saving:

@@ -10,7 +10,6 @@ import scipy.stats
 import torch
 from helpers import (
     TINY,
-    TINY_DECODER,
     TINY_STATS,
     call,
     clustered_cache,
@@ -424,15 +423,6 @@ def test_fine_tuning_on_another_encoders_cache_is_refused(pipeline):
     with pytest.raises(UserError, match="the cache has dinov2-s at 32"):
         call(train, "--cache", pipeline / "cache", "--init-from", TINY, "--stats", TINY_STATS)
     assert not Path("out").exists()
-
-
-def test_a_run_that_never_saved_starts_again_with_its_recipe_or_a_changed_one(cache):
-    first = call(train, *NANO, "--steps", 2, "--seed", 7, "--lr", 0.002, "--decoder", TINY_DECODER)
-    Path("out/run", STATE).unlink()  # as if it had died before its first save
-    assert call(train) == first and checkpoint.load("out/run").decoder
-    Path("out/run", STATE).unlink()
-    assert call(train, "--batch", 4, "--steps", 1, "--decoder", None)["lr"] == pytest.approx(8e-4)
-    assert checkpoint.load("out/run").decoder is None
 
 
 def test_a_logged_term_may_come_and_go():
