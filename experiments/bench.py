@@ -129,7 +129,7 @@ def fake_cache(folder: Path, count: int, grid: int) -> Cache:
 
 
 def all_rows(cache: Cache, batch: int, micro_batch: int) -> Batches:
-    return Batches(cache, np.arange(len(cache)), np.arange(0), batch, micro_batch, 0, train.LABEL_DROPOUT)
+    return Batches(cache, np.arange(len(cache)), batch, micro_batch, 0, train.LABEL_DROPOUT)
 
 
 def looped_lerp(averages: Iterable[Tensor], weights: Iterable[Tensor], share: float) -> None:
@@ -168,6 +168,7 @@ def training(config: Config, device: torch.device, mode: str, folder: Path) -> d
 
         def step() -> None:
             train.update(state, next(batches), 1, recipe, meter)
+            meter.end_step()
 
         return throughput(step, batch, flops, config.repeats, device, bf16)
 

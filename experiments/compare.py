@@ -71,7 +71,7 @@ class Config:
 def held_out_pixels(cache: Cache, count: int) -> Tensor:
     """The images that `train.py --held-out count` never trains on."""
     advice = "Pass other real images as --reference"
-    rows = batches.split(cache, cache.info["id"], count)[1]
+    rows = batches.split(cache, count).held_out
     require(len(rows) >= LEAST_HELD_OUT, f"{cache.folder} has too few images to hold some out. {advice}")
     try:
         images = Images.of_cache(cache.info)

@@ -8,17 +8,21 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from flow import Stats
 from support.cache import Cache
 from support.devices import RANK, WORLD, prefetch
+from support.files import read_tensors, write_tensors
 
 HOLD_OUT_EVERY = 50
 MOST_HELD_OUT = 256
+SPLIT_ARRAYS = ("training", "held_out", "seen", "unseen")
 
 
 class Batch(NamedTuple):
@@ -47,20 +51,54 @@ def spare(images: int) -> int:
     return min(images // 10, 32) if images >= 40 else 0
 
 
-def split(cache: Cache, identity: str, least: int) -> tuple[np.ndarray, np.ndarray]:
-    """Training and validation rows: every 50th image of a class is held out, or else `least` of them."""
-    rows = cache.rows_of(identity)
+@dataclass
+class Split:
+    """A run's images: as rows of its cache, and as pixel hashes, which identify them in any other."""
+
+    cache_id: str
+    stats: Stats  # the cache's, which show whether its features are still the same
+    training: np.ndarray
+    held_out: np.ndarray
+    seen: np.ndarray  # hashes of all that the weights have been trained on, by this run or an earlier one
+    unseen: np.ndarray  # hashes of the held-out rows
+
+    def save(self, path: Path) -> None:
+        arrays = {key: torch.from_numpy(getattr(self, key)) for key in SPLIT_ARRAYS}
+        write_tensors(path, arrays | vars(self.stats), {"cache_id": self.cache_id})
+
+    @staticmethod
+    def load(path: Path) -> "Split":
+        tensors, info = read_tensors(path)
+        arrays = {key: tensors[key].numpy() for key in SPLIT_ARRAYS}
+        return Split(info["cache_id"], Stats(tensors["mean"], tensors["var"]), **arrays)
+
+
+def split(
+    cache: Cache, least: int | None, source: Split | None = None, rows: np.ndarray | None = None
+) -> Split:
+    """Hold out every 50th image of a class, or else `least` of them, which by default is what can be spared.
+
+    A fine-tune also holds out what its `source` did, and never validates on what that was trained on.
+    """
+    rows = np.arange(len(cache)) if rows is None else rows
     order = rows[np.argsort(cache.labels[rows], kind="stable")]
     labels = cache.labels[order]
+    hashes = cache.hashes[order]
     place = np.arange(len(order)) - np.searchsorted(labels, labels)  # within the class
-    held_out = order[place % HOLD_OUT_EVERY == HOLD_OUT_EVERY - 1]
-    held_out = held_out[spread(len(held_out), MOST_HELD_OUT)]
-    if len(held_out) < least:
-        candidates = order[place % 2 == 1]  # so every class keeps at least half of its images
-        held_out = candidates[spread(len(candidates), least)]
-    training = np.setdiff1d(rows, held_out)
-    unseen = ~np.isin(cache.hashes[held_out], cache.hashes[training])  # a set may hold a photo twice
-    return training, held_out[unseen]
+    chosen = np.flatnonzero(place % HOLD_OUT_EVERY == HOLD_OUT_EVERY - 1)
+    chosen = chosen[spread(len(chosen), MOST_HELD_OUT)]
+    wanted = spare(len(rows)) if least is None else least
+    if len(chosen) < wanted:
+        candidates = np.flatnonzero(place % 2 == 1)  # so every class keeps at least half of its images
+        chosen = candidates[spread(len(candidates), wanted)]
+    out = np.isin(np.arange(len(order)), chosen)
+    if source:
+        if least is None:  # those that were asked for stay out, since compare.py judges by them
+            out &= ~np.isin(hashes, source.seen)
+        out |= np.isin(hashes, source.unseen) & (place > 0)
+    seen = np.union1d(hashes[~out], source.seen if source else hashes[:0])
+    unseen = out & ~np.isin(hashes, seen)  # a set may hold a photo twice
+    return Split(cache.info["id"], cache.stats, np.sort(order[~out]), order[unseen], seen, hashes[unseen])
 
 
 @lru_cache(maxsize=2)
@@ -72,7 +110,6 @@ def epoch_order(count: int, seed: int, epoch: int) -> np.ndarray:
 class Batches:
     cache: Cache
     rows: np.ndarray  # to train on
-    held_out: np.ndarray
     batch: int  # over all processes
     micro_batch: int
     seed: int

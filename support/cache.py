@@ -13,6 +13,7 @@ from support.errors import require
 from support.files import read_json, read_tensors, write_tensors
 
 FORMAT = 1
+ROUNDING = 1e-3  # between machines, relative to a token's length
 
 
 def save_stats(folder: Path, stats: Stats) -> None:
@@ -64,6 +65,11 @@ class Cache:
             return np.arange(0)
         images = np.delete(np.arange(len(self) + len(self.info["missing"])), self.info["missing"])
         return np.flatnonzero(~np.isin(images, missing_then))
+
+    def has_features(self, stats: Stats) -> bool:
+        """Are these its statistics? The id covers only pixels and labels, since features vary by rounding."""
+        ours, theirs = (torch.cat([one.mean, one.var.sqrt()], dim=1) for one in (self.stats, stats))
+        return bool(((ours - theirs).norm(dim=1) <= ROUNDING * ours.norm(dim=1)).all())
 
     def find(self, pixels: Tensor) -> tuple[np.ndarray, Tensor]:
         """The row and the pixels of each of these crops that the cache holds. Identical crops count once."""

@@ -19,8 +19,9 @@ from torch.optim import Optimizer
 import flow
 from flow import Stats
 from model import SIZES, RiT, Shape
-from support import cache, decoders, download, official
-from support.cache import load_stats, save_stats
+from support import batches, decoders, download, official
+from support.batches import Split
+from support.cache import Cache, load_stats, save_stats
 from support.cli import say
 from support.devices import gather
 from support.errors import UserError, reading, require
@@ -28,6 +29,7 @@ from support.files import is_ours, read_json, read_tensors, write_json, write_te
 
 FORMAT = 1
 STATE = "checkpoint.safetensors"  # weights, both averages and the optimiser, replaced as one
+SPLIT = "split.safetensors"
 NUMBER = ":number"  # ends the name of a value that its optimiser keeps as a Python number
 PAPER_GUIDANCE = 3.7
 
@@ -48,7 +50,7 @@ class Spec:
         """The training flags that describe this model."""
         sizes = [name for name, size in SIZES.items() if size.items() <= asdict(self.shape).items()]
         model = sizes[0] if sizes else None
-        return {"model": model, "prediction": self.prediction, "cls": self.shape.cls, "shift": self.shift}
+        return {"model": model, "prediction": self.prediction, "cls": self.shape.cls}
 
 
 @dataclass
@@ -58,10 +60,15 @@ class Checkpoint:
     stats: Stats
     decoder: Path | None  # None stands for the released one
     step: int | None = None  # of a run's weights
+    split: Split | None = None  # the images that they were trained on, if that is known
 
     @property
     def device(self) -> torch.device:
         return self.model.labels.device
+
+    def flags(self) -> dict[str, Any]:
+        """The training flags that these weights settle."""
+        return self.spec.flags() | {"standardize": bool(self.stats.mean.any())}
 
     def to(self, device: torch.device) -> "Checkpoint":
         return replace(self, model=self.model.to(device), stats=self.stats.to(device))
@@ -71,9 +78,12 @@ def default_guidance(classes: list[str]) -> float:
     return PAPER_GUIDANCE if len(classes) == 1000 else 2.0
 
 
-def write_run(folder: Path, spec: Spec, stats: Stats, training: dict[str, Any]) -> None:
-    write_json(folder / "run.json", {"format": FORMAT, "spec": asdict(spec), "training": training})
-    save_stats(folder, stats)
+def write_run(folder: Path, loaded: Checkpoint, training: dict[str, Any]) -> None:
+    """All of a run but its weights and its decoder."""
+    write_json(folder / "run.json", {"format": FORMAT, "spec": asdict(loaded.spec), "training": training})
+    save_stats(folder, loaded.stats)
+    if loaded.split:
+        loaded.split.save(folder / SPLIT)
 
 
 def read_run(folder: Path) -> tuple[Spec, dict[str, Any]]:
@@ -89,29 +99,48 @@ def read_run(folder: Path) -> tuple[Spec, dict[str, Any]]:
         return spec, info["training"]
 
 
-def find_cache(training: dict[str, Any]) -> Path | None:
-    """The cache that a run was trained on, if it is where the run was told, by relative or absolute path."""
+def find_cache(training: dict[str, Any]) -> Cache | None:
+    """The cache of a run's images, if it is where the run was told, by the relative or the absolute path."""
     for name in filter(None, (training.get("cache"), training.get("cache_folder"))):
         with suppress(UserError, OSError, KeyError):  # another user's folder may be unreadable
-            info = read_json(Path(name, "cache.json"), "a cache", cache.FORMAT)
-            if training["cache_id"] in (info["id"], *info.get("earlier", ())):
-                return Path(name)
+            found = Cache(Path(name))
+            if len(found.rows_of(training["cache_id"])):
+                return found
     return None
 
 
-def decoder_of(folder: Path) -> Path | None:
-    """A run's own. One that has none takes its cache's, and a snapshot that has none takes its run's."""
-    if own := decoders.first_in(folder):
-        return own
+def owner(folder: Path) -> Path:
+    """A snapshot's run. Any other folder is its own."""
     parent = folder.resolve().parent
-    if parent.name == "snapshots" and is_ours(parent.parent / "run.json"):
-        return decoder_of(parent.parent)
-    return decoders.first_in(find_cache(read_run(folder)[1]))
+    return parent.parent if parent.name == "snapshots" and is_ours(parent.parent / "run.json") else folder
+
+
+def decoder_of(folder: Path) -> Path | None:
+    """A run's own. Only one that has none takes its cache's."""
+    if own := decoders.first_in(folder, owner(folder)):
+        return own
+    cache = find_cache(read_run(owner(folder))[1])
+    split = split_of(folder, cache)
+    return decoders.first_in(cache.folder) if cache and split and cache.has_features(split.stats) else None
+
+
+def split_of(folder: Path, cache: Cache | None = None) -> Split | None:
+    """A run's own. If it stored none, it is worked out again from its cache, unless that is gone."""
+    if (folder / SPLIT).exists():
+        return Split.load(folder / SPLIT)
+    training = read_run(owner(folder))[1]
+    cache = cache or find_cache(training)
+    if not cache or not len(rows := cache.rows_of(training["cache_id"])):
+        return None
+    split = batches.split(cache, training.get("least_held_out", 0), rows=rows)
+    if len(rows) == len(cache) and training["standardize"] and not training["init_from"]:
+        split.stats = load_stats(folder)  # which were the cache's when it began
+    return split
 
 
 def export(folder: Path, loaded: Checkpoint, decoder: decoders.Decoder | None) -> None:
     """A run with only what sampling needs. The weights come last, so a half-written one does not load."""
-    write_run(folder, loaded.spec, loaded.stats, training={})
+    write_run(folder, loaded, training={})
     if decoder:
         decoder.save(folder / decoders.FILE, loaded.spec.encoder)
     write_tensors(folder / STATE, loaded.model.state_dict(prefix="ema."), {"step": loaded.step})
@@ -162,7 +191,7 @@ def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoi
             tensors = read_tensors(path / STATE, "ema.")[0] | tensors
         model = RiT.from_weights(spec.shape, tensors)
         step = record["step"]
-    return Checkpoint(model, spec, load_stats(path), decoder_of(path), step)
+    return Checkpoint(model, spec, load_stats(path), decoder_of(path), step, split_of(path))
 
 
 def load_together(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoint:

@@ -2,10 +2,11 @@
 
 import json
 import os
+import re
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -19,11 +20,20 @@ from support.errors import UserError
 T = TypeVar("T")
 
 
-def parse(config_type: type[T], **options: Any) -> T:
-    """If the flags lead to other `defaults`, as a run's --out does, they are read again over those."""
-    config = tyro.cli(config_type, **options)
-    if hasattr(config, "defaults"):
-        config = tyro.cli(config_type, default=config.defaults(), **options)
+class Flags:
+    """A Config that can tell a flag which was typed from one which was left at its default."""
+
+    typed: frozenset[str] = frozenset()
+
+    def gave(self, name: str) -> bool:
+        return name in self.typed or getattr(self, name) != getattr(type(self), name, None)
+
+
+def parse(config_type: type[T], args: Sequence[str], **options: Any) -> T:
+    config = tyro.cli(config_type, args=args, **options)
+    if isinstance(config, Flags):
+        names = (re.sub("^--(no[-_])?|=.*", "", word) for word in args if word.startswith("--"))
+        config.typed = frozenset(name.replace("-", "_") for name in names)
     return config
 
 
@@ -32,7 +42,7 @@ def run(main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: str 
     if hasattr(config_type, "micro_batch"):
         smaller = "--micro-batch, or pass --checkpoint-activations"
     try:
-        result = main(parse(config_type, description=sys.modules[main.__module__].__doc__))
+        result = main(parse(config_type, sys.argv[1:], description=sys.modules[main.__module__].__doc__))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
     except (MemoryError, RuntimeError) as error:  # only CUDA has an exception type for this

@@ -22,6 +22,16 @@ from support import devices
 from support.devices import on_first
 from support.errors import UserError, reading, require
 
+Config = TypeVar("Config")
+Main = Callable[[Config], dict[str, Any]]
+LOCK = ".lock"
+RECORDS = {  # a file of ours: a key that it always has, and the pictures that lie beside it
+    "cache.json": ("fingerprint", {"reconstructions.png", "fit"}),
+    "run.json": ("context_start", {"loss.png", "copies.png", "previews", "wandb"}),
+    "samples.json": ("complete", {"grid.png", "images"}),
+    "geometry.json": ("twonn", {"figure1.png", "figure2.png", "figure3.png"}),
+}
+
 
 def scratch_folder(path: Path) -> Path:
     """A folder, since writers have temporary files of their own."""
@@ -100,10 +110,6 @@ def nearest_existing(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists())
 
 
-Config = TypeVar("Config")
-Main = Callable[[Config], dict[str, Any]]
-
-
 class Busy(UserError):
     pass
 
@@ -113,7 +119,7 @@ def locked(folder: Path) -> Iterator[None]:
     """For one process. If nothing is written meanwhile, the folder is left as it was, or absent."""
     require(not folder.is_file(), f"{folder} is a file, not a folder")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
-    lock = FileLock(folder / ".lock", blocking=False)
+    lock = FileLock(folder / LOCK, blocking=False)
     try:
         lock.acquire()
     except Timeout:
@@ -122,36 +128,35 @@ def locked(folder: Path) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):
-            (folder / ".lock").unlink()  # while it is held, so it cannot be the next job's
+            (folder / LOCK).unlink()  # while it is held, so it cannot be the next job's
         lock.release()
         with suppress(OSError):
             for path in made:
                 path.rmdir()
 
 
+@contextmanager
+def locked_for_all(folder: Path | None) -> Iterator[None]:
+    """Join a script's other processes, and hold its folder on their behalf."""
+    devices.setup()
+    with ExitStack() as stack:
+        if folder:
+            on_first(lambda: stack.enter_context(locked(folder)))
+        yield
+
+
 def exclusive(flag: str) -> Callable[[Main[Config]], Main[Config]]:
-    """Make a script's `main` hold the folder that this flag names, on behalf of all its processes."""
+    """Make a script's `main` hold the folder that this flag names."""
 
     def decorate(main: Main[Config]) -> Main[Config]:
         @wraps(main)
         def holding(config: Config) -> dict[str, Any]:
-            devices.setup()  # which joins the other processes
-            with ExitStack() as stack:
-                if folder := getattr(config, flag):
-                    on_first(lambda: stack.enter_context(locked(folder)))
+            with locked_for_all(getattr(config, flag)):
                 return main(config)
 
         return holding
 
     return decorate
-
-
-RECORDS = {  # a file of ours: a key that it always has, and the pictures that lie beside it
-    "cache.json": ("fingerprint", {"reconstructions.png", "fit"}),
-    "run.json": ("context_start", {"loss.png", "copies.png", "previews", "wandb"}),
-    "samples.json": ("complete", {"grid.png", "images"}),
-    "geometry.json": ("twonn", {"figure1.png", "figure2.png", "figure3.png"}),
-}
 
 
 def is_ours(record: Path) -> bool:

@@ -21,13 +21,23 @@ from support import copies
 from support.batches import MOST_HELD_OUT, Batches, noise_like, spread
 from support.checkpoint import STATE
 from support.classes import synonyms
-from support.cli import say
-from support.decoders import Decoder
+from support.cli import progress, say
 from support.devices import RANK, WORLD, autocast, total
 from support.errors import require
 from support.figures import plot, save_sheet
 from support.files import atomic
-from support.run import State
+from support.run import Run, State
+
+# (indices, the whole set's labels, solver) to standardised features, from fixed noise
+Sampler = Callable[[Sequence[int], list[int], str], Tensor]
+METRICS = "metrics.jsonl"
+LOG_EVERY = 50
+CLS_WEIGHT = 0.2  # the paper's
+VALIDATION_DRAWS = MOST_HELD_OUT
+GUARD_DRAWS = 16
+PREVIEW_IMAGES = 20
+PREVIEW_CLASSES = 10
+COPY_SAMPLES = 40
 
 
 class Meter:
@@ -54,10 +64,6 @@ class Meter:
     def means(self) -> dict[str, float]:
         """Over all processes, and over the steps so far."""
         return {name: total(torch.stack(values).mean()).item() / WORLD for name, values in self.steps.items()}
-
-
-GUARD_DRAWS = 16
-CLS_WEIGHT = 0.2
 
 
 def papers_loss(
@@ -129,14 +135,6 @@ class Guard:
         self.best = list(map(min, now, self.best))
 
 
-# (indices, the whole set's labels, solver) to standardised features, from fixed noise
-Sampler = Callable[[Sequence[int], list[int], str], Tensor]
-VALIDATION_DRAWS = MOST_HELD_OUT
-PREVIEW_IMAGES = 20
-PREVIEW_CLASSES = 10
-COPY_SAMPLES = 40
-
-
 def lower_the_rate(folder: Path) -> str:
     advice = "Nothing of it was saved. Run again with a lower --lr"
     return advice if (folder / STATE).exists() else f"{advice} and another --out"
@@ -145,45 +143,51 @@ def lower_the_rate(folder: Path) -> str:
 class Monitor:
     """Every process has one, and only the first one's writes."""
 
-    def __init__(self, folder: Path, loss: FixedLoss, sampler: Sampler, decoder: Decoder | None) -> None:
-        self.folder = folder
-        self.loss = loss
-        self.state = loss.state
-        self.batches = loss.batches
+    def __init__(self, run: Run, batches: Batches, sampler: Sampler) -> None:
+        self.run = run
+        self.folder = run.folder
+        self.state = run.state
+        self.batches = batches
+        self.held_out = run.split.held_out
         self.sampler = sampler
-        self.decoder = decoder
-        self.wandb: Any = None
-        self.guard = Guard(loss)
-        self.meter = Meter()
         self.classes = spread(len(self.state.spec.classes), PREVIEW_CLASSES)
-        self.path = folder / "metrics.jsonl"
-        self.records: list[dict[str, float]] = []
-        if RANK == 0 and self.path.exists():
-            # A killed run may have logged past its checkpoint, or stopped in the middle of a line.
-            lines = self.path.read_text().split("\n")[:-1]
-            kept = [record for record in map(json.loads, lines) if record["step"] <= self.state.step]
-            with atomic(self.path) as scratch:
-                scratch.write_text("".join(json.dumps(record) + "\n" for record in kept))
-            self.records = list(map(self.trusted, kept))
-        self.last = self.records[-1] if self.records else {"step": self.state.step}
+        self.meter = Meter()
+        self.loss = FixedLoss(self.state, batches, run.config.cls_weight, run.config.bf16)
+        self.guard = Guard(self.loss)
+        self.records = self.read_metrics()
+        self.announce()
+        self.wandb: Any = None
+        if run.config.wandb and RANK == 0:
+            with self.optional("wandb"):
+                self.track(run.config.wandb)
+        self.bar = run.looping.enter_context(progress("train", run.plan.steps, self.state.step))
 
-    def trusted(self, record: dict[str, Any]) -> dict[str, float]:
-        """A stored run that holds nothing out may have a "validation" loss of its training images."""
-        dropped = [] if len(self.batches.held_out) else ["validation_loss"]
-        return {key: value for key, value in record.items() if key not in dropped}
+    def read_metrics(self) -> list[dict[str, float]]:
+        """A killed run may have logged past its checkpoint, or stopped in the middle of a line."""
+        path = self.folder / METRICS
+        if RANK > 0 or not path.exists():
+            return []
+        lines = path.read_text().split("\n")[:-1]
+        records = [record for record in map(json.loads, lines) if record["step"] <= self.state.step]
+        with atomic(path) as scratch:
+            scratch.write_text("".join(json.dumps(record) + "\n" for record in records))
+        if not len(self.held_out):  # a stored run may then have a "validation" loss of its training images
+            for record in records:
+                record.pop("validation_loss", None)
+        return records
 
-    def announce(self, steps: int, lr: float) -> None:
+    def announce(self) -> None:
+        spec = self.state.spec
         parameters = sum(parameter.numel() for parameter in self.state.model.parameters())
         say(f"{parameters / 1e6:.1f}M parameters on {WORLD} x {self.state.device.type}")
-        held_out = len(self.batches.held_out)
-        images = f"{len(self.batches.rows)} training images, {held_out} held out"
-        say(f"{images}, {len(self.state.spec.classes)} classes, shift {self.state.spec.shift:.2f}")
-        if not held_out:
+        images = f"{len(self.batches.rows)} training images, {len(self.held_out)} held out"
+        say(f"{images}, {len(spec.classes)} classes, shift {spec.shift:.2f}")
+        if not len(self.held_out):
             say("with no image held out, there is no validation loss")
         batch = f"batch {self.batches.batch} ({self.batches.micro_batch} at a time)"
-        say(f"step {self.state.step} of {steps}, {batch}, learning rate {lr:.1e}")
+        say(f"step {self.state.step} of {self.run.plan.steps}, {batch}, learning rate {self.run.plan.lr:.1e}")
 
-    def track(self, project: str, flags: dict[str, Any]) -> None:
+    def track(self, project: str) -> None:
         """A run that resumes goes on under the same id."""
         import wandb
 
@@ -194,7 +198,7 @@ class Monitor:
         self.wandb = wandb.init(
             project=project, dir=self.folder, id=identity.read_text(), name=name, resume="allow"
         )
-        self.wandb.config.update(flags, allow_val_change=True)
+        self.wandb.config.update(self.run.training, allow_val_change=True)
         self.wandb.define_metric("*", step_metric="step")  # its own count could not go back to a checkpoint
 
     def summarize(self) -> dict[str, float]:
@@ -204,19 +208,26 @@ class Monitor:
         require(math.isfinite(sum(means.values())), f"{cause}. {lower_the_rate(self.folder)}")
         return {"step": self.state.step, **means, "lr": self.state.optimizers[0].param_groups[0]["lr"]}
 
-    def log(self, evaluate: bool) -> None:
-        self.last = self.summarize()
+    def log(self, step: int) -> None:
+        self.meter.end_step()
+        self.bar.update()
+        evaluate = step % self.run.config.eval_every == 0 or step == self.run.plan.steps
+        if not (evaluate or step % LOG_EVERY == 0 or self.run.scheduled(step)):
+            return
+        record = self.summarize()
         self.meter.steps.clear()
-        if RANK == 0:
-            if evaluate and len(self.batches.held_out):
-                averaged = self.state.averages["ema"]  # which sampling uses
-                self.last["validation_loss"] = self.loss(averaged, self.batches.held_out, VALIDATION_DRAWS)
-            self.records.append(self.last)
-            with open(self.path, "a") as file:
-                file.write(json.dumps(self.last) + "\n")
-            if self.wandb:
-                with self.optional("wandb"):
-                    self.wandb.log(self.last)
+        if RANK > 0:
+            return
+        if evaluate and len(self.held_out):
+            averaged = self.state.averages["ema"]  # which sampling uses
+            record["validation_loss"] = self.loss(averaged, self.held_out, VALIDATION_DRAWS)
+        self.records.append(record)
+        with open(self.folder / METRICS, "a") as file:
+            file.write(json.dumps(record) + "\n")
+        self.bar.set_postfix(loss=f"{record['loss']:.4f}", refresh=False)
+        if self.wandb:
+            with self.optional("wandb"):
+                self.wandb.log(record)
 
     def check(self) -> None:
         """Refuse ruined weights, before they are saved."""
@@ -230,15 +241,19 @@ class Monitor:
             yield
         except Exception as error:
             say(f"no {what} at step {self.state.step} ({type(error).__name__}: {str(error)[:200]})")
-        if self.decoder:
-            self.decoder.cpu()
+        if self.run.decoder:
+            self.run.decoder.cpu()
+
+    def preview(self, step: int) -> None:
+        if step % self.run.config.eval_every == 0 and step < self.run.plan.steps:
+            self.show()
 
     def show(self) -> None:
         if RANK == 0:
             with self.optional("loss plot"):
                 self.plot_loss()
             with self.optional("preview"):
-                self.preview()
+                self.save_preview()
 
     def plot_loss(self) -> None:
         curves = [("loss", "-", "training"), ("validation_loss", "o-", "validation (fixed noise)")]
@@ -257,12 +272,12 @@ class Monitor:
         return self.state.stats.restore(x).cpu()
 
     def decode(self, raw: Tensor) -> Tensor:
-        assert self.decoder
-        self.decoder.to(self.state.device)
-        return torch.cat([self.decoder.pixels(part) for part in raw.split(self.batches.micro_batch)])
+        assert self.run.decoder
+        self.run.decoder.to(self.state.device)
+        return torch.cat([self.run.decoder.pixels(part) for part in raw.split(self.batches.micro_batch)])
 
-    def preview(self) -> None:
-        if self.decoder:
+    def save_preview(self) -> None:
+        if self.run.decoder:
             each = min(PREVIEW_IMAGES // len(self.classes), 8)
             rows = self.decode(self.draw(each, "heun")).split(each)
             captions = [synonyms(self.state.spec.classes[label])[0] for label in self.classes]
@@ -273,24 +288,26 @@ class Monitor:
 
                 self.wandb.log({"step": self.state.step, "preview": wandb.Image(str(path))})
 
-    def finish(self) -> dict[str, float]:
+    def finish(self) -> dict[str, Any]:
         """The last pictures, and the run's result."""
+        self.run.finish()
         if len(self.meter.ends) > 1:  # the median leaves out compiling, saves and previews
             say(f"{1000 * np.median(np.diff(self.meter.ends)):.1f} ms a step")
         self.show()
         if self.wandb:
             with self.optional("wandb"):
                 self.wandb.finish()
+        result: dict[str, Any] = self.records[-1] if self.records else {"step": self.state.step}
         with self.optional("copy check"):
-            return self.last | self.check_copies()
-        return self.last
+            result |= self.check_copies()
+        return result | {"out": self.folder}
 
     def check_copies(self) -> dict[str, float]:
         """Within the previews' classes, so that on ImageNet it reads a hundredth of the cache."""
-        if self.decoder is None:
+        if self.run.decoder is None:
             return {}
         cache = self.batches.cache
         samples = self.draw(COPY_SAMPLES // len(self.classes), "adams")
         training = self.batches.rows[np.isin(cache.labels[self.batches.rows], self.classes)]
-        held_out = self.batches.held_out[np.isin(cache.labels[self.batches.held_out], self.classes)]
+        held_out = self.held_out[np.isin(cache.labels[self.held_out], self.classes)]
         return copies.check(cache, samples, training, held_out, self.decode, self.folder / "copies.png")

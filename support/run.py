@@ -1,15 +1,18 @@
-"""A run's folder while it trains: opening or resuming it, saving, and stopping."""
+"""A run's folder while it trains: opening or resuming it, saving, and stopping.
+
+`config` is train.py's. docs/formats.md lists the files.
+"""
 
 import copy
 import hashlib
 import json
-import os
 import subprocess
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, fields, replace
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, fields, replace
+from os.path import abspath
 from pathlib import Path
 from typing import Any
 
@@ -18,49 +21,32 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from model import RiT
-from support import checkpoint, decoders
-from support.batches import spare
+from support import checkpoint, decoders, memory
+from support.batches import Split, spare, split
 from support.cache import Cache, load_stats
-from support.checkpoint import STATE, Checkpoint
+from support.checkpoint import STATE, Checkpoint, Spec
 from support.cli import Stop, say
+from support.decoders import Decoder
 from support.devices import RANK, barrier, total
-from support.errors import reading, require
-from support.files import is_ours, is_vacant, read_metadata, write_json, write_tensors
+from support.errors import UserError, reading, require
+from support.files import is_ours, is_vacant, locked_for_all, read_metadata, write_json, write_tensors
 
 MOMENTS = "adam."  # starts the name of any optimiser's state in a checkpoint
 UNSAVED = ".unsaved.json"  # the flags that began a run, until its first save
-MACHINE = ("out", "micro_batch", "checkpoint_activations", "bf16", "compile")  # none changes what is learnt
-MACHINE += ("save_every", "save_minutes", "keep_every", "eval_every", "wandb")
+LOGGING = ("save_every", "save_minutes", "keep_every", "eval_every", "wandb")
+MACHINE = ("out", "micro_batch", "checkpoint_activations", "bf16", "compile", *LOGGING)
+# A resume may change these flags. The others hold for a run's life.
+ADJUSTABLE = (*MACHINE, "cache", "stats", "decoder", "steps", "epochs", "lr", "guidance")
+NOT_SUPPLIED = ("out", "decoder", "epochs", "compile")  # a run has its own decoder, and its length in steps
 ROOT = Path(__file__).resolve().parents[1]
 
 
-def sources(root: Path) -> list[Path]:
-    return sorted([*root.glob("[!.]*.py"), *root.glob("support/**/[!.]*.py")])  # editors' locks are hidden
-
-
-def current() -> dict[str, Any]:
-    """`source` tells any two edits apart. The others are None outside a git checkout."""
-    files = sources(ROOT)
-    source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:8]
-    code: dict[str, Any] = {"source": source, "commit": None, "edited": None}
-    with suppress(OSError, subprocess.CalledProcessError):
-        edited = git("status", "--porcelain", "--", *map(str, files))
-        code |= {"commit": git("rev-parse", "HEAD"), "edited": bool(edited)}
-    return code
-
-
-def git(*arguments: str) -> str:
-    """Of this checkout, and never of a project in whose folder we are installed."""
-    command = ["git", "--no-optional-locks", f"--git-dir={ROOT / '.git'}", *arguments]
-    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()
-
-
-def first_code(recorded: list[dict[str, Any]], folder: Path) -> list[dict[str, Any]]:
-    """The record of the code that began the run. Going on with other code is announced."""
-    code = current()
-    if recorded and recorded[-1]["source"] != code["source"]:
-        say(f"warning: {folder} was begun with other code. To train this code afresh, choose another --out")
-    return recorded or [code | {"step": 0}]
+@dataclass
+class Plan:
+    steps: int
+    lr: float
+    warmup: int
+    decay: bool
 
 
 class State:
@@ -69,6 +55,7 @@ class State:
     def __init__(
         self, start: Checkpoint, optimizers: Optimizer | list[Optimizer], averages: Iterable[str]
     ) -> None:
+        self.start = start
         self.model = start.model
         self.net: Any = start.model  # what a step calls, which train.py may wrap
         self.spec = start.spec
@@ -98,182 +85,145 @@ class State:
         self.step = record["step"]
 
 
-# The length and rate come from the run by another way, and whether to compile is the machine's business.
-NOT_SUPPLIED = ("out", "steps", "epochs", "lr", "compile")
-
-
-def recorded_flags(folder: Path) -> dict[str, Any]:
-    """Those of the run in this folder, whether or not it has saved. Empty if there is none."""
-    if is_vacant(folder):
-        return {}
-    require(is_ours(folder / "run.json"), f"{folder} holds other files. Choose another --out")
-    flags = checkpoint.read_run(folder)[1]
-    require(flags, f"{folder} holds only weights to sample from. Pass it as --init-from")
-    return flags
-
-
-def stored_flags(folder: Path) -> dict[str, Any]:
-    """Those of the run that resumes here. Empty if training starts at step 0."""
-    flags = recorded_flags(folder)
-    return flags if (folder / STATE).exists() else {}
-
-
-def with_recorded_flags(defaults: Any, folder: Path) -> Any:
-    """A flag that the run never recorded keeps its default."""
-    recorded = stored_flags(folder)
-    if not recorded:
-        return defaults
-    names = [field.name for field in fields(defaults) if field.name not in NOT_SUPPLIED]
-    flags = {name: recorded[name] for name in names if name in recorded}
-    flags["cache"] = checkpoint.find_cache(recorded) or Path(recorded["cache"])
-    flags["stats"] = recorded["stats"] and Path(recorded["stats"])
-    own = folder / decoders.FILE  # a copy of the one that it was given
-    flags["decoder"] = own if recorded["decoder"] and own.exists() else None
-    return replace(defaults, **flags)
-
-
-def as_recorded(config: Any) -> dict[str, Any]:
-    return json.loads(json.dumps(asdict(config), default=str))
-
-
-def same(ours: object, theirs: object) -> bool:
-    """A path may be spelt in two ways."""
-    if isinstance(ours, str) and isinstance(theirs, str):
-        return os.path.abspath(ours) == os.path.abspath(theirs)
-    return ours == theirs
-
-
-def require_same_start(config: Any) -> None:
-    """A run that was stopped before its first save starts again by the same command, and by no other."""
-    folder = config.out
-    advice = "delete that folder, or choose another --out"
-    require((folder / UNSAVED).exists(), f"{folder} has no {STATE}. Put it back, {advice}")
-    with reading(folder / UNSAVED, "a run's flags"):
-        begun = json.loads((folder / UNSAVED).read_text())
-    asked = {name: value for name, value in as_recorded(config).items() if name not in MACHINE}
-    changes = [f"{n} {begun.get(n)}, not {asked[n]}" for n in asked if not same(asked[n], begun.get(n))]
-    require(
-        not changes, f"{folder} never saved, and was begun with {'; '.join(changes)}. Match that, {advice}"
-    )
-
-
-def reopen(config: Any, fixed: Iterable[str], cache: Cache) -> Checkpoint:
-    """The run at `config.out` without its weights, if the cache and the `fixed` flags agree with it."""
-    spec, stored = checkpoint.read_run(config.out)
-    changes = []
-    for key in fixed:
-        given = getattr(config, key)
-        before = stored.get(key, getattr(type(config), key))
-        actual = spec.flags().get(key, before)  # such as the shift that its default stood for
-        if key == "init_from" and given and before and os.path.abspath(given) == os.path.abspath(before):
-            continue
-        if given not in (before, actual):
-            changes.append(f"{key} {actual}, not {given}")
-    if (spec.encoder, spec.size) != (cache.encoder, cache.size):
-        changes.append(f"a cache of {spec.encoder} at size {spec.size}, not {cache.encoder} at {cache.size}")
-    elif not len(cache.rows_of(stored["cache_id"])):
-        changes.append(f"a cache of other images than {cache.folder}")
-    advice = "Match that, or choose another --out"
-    require(not changes, f"{config.out} was trained with {'; '.join(changes)}. {advice}")
-    return Checkpoint(RiT(spec.shape), spec, load_stats(config.out), None)
-
-
-def data_of(stored: dict[str, Any], cache: Cache, held_out: int | None) -> dict[str, Any]:
-    """Which images a run trains on. It keeps them, and its split, for life."""
-    identity = stored.get("cache_id", cache.info["id"])
-    if identity != cache.info["id"]:
-        say(f"{cache.folder} has gained images, which this run leaves out. A new one can --init-from it")
-    wanted = spare(len(cache)) if held_out is None else held_out
-    least = stored.get("least_held_out", 0) if stored else wanted
-    return {"cache_id": identity, "cache_folder": cache.folder.resolve(), "least_held_out": least}
-
-
-def restore(state: State, folder: Path, steps: int, new_rate: bool) -> None:
-    """Load the saved step, and return its record. A length or rate that no step would follow is refused."""
-    state.unpack(folder / STATE)
-    useful = state.step < steps or (state.step == steps and not new_rate)
-    require(useful, f"{folder} is already at step {state.step}. Ask for more, or choose another --out")
-
-
 class Run:
-    def __init__(self, folder: Path, state: State, training: dict[str, Any]) -> None:
-        """`training` holds the flags as they took effect, for run.json. Writes nothing."""
-        self.folder = folder
-        self.state = state
-        self.training = training
-        self.decoder: decoders.Decoder | None = None  # the run's own, if it has one
-        self.described = False
+    split: Split  # from `choose_split`
+    state: State  # these three from `begin`
+    plan: Plan
+    training: dict[str, Any]  # for run.json: the flags as they took effect
+
+    @staticmethod
+    @contextmanager
+    def open(config: Any) -> Iterator["Run"]:
+        with locked_for_all(config.out), ExitStack() as looping:
+            yield Run(config, looping)
+
+    def __init__(self, config: Any, looping: ExitStack) -> None:
+        """Refuse flags that contradict the folder. `looping` is closed after the last step."""
+        self.folder: Path = config.out
+        self.config = config
+        self.looping = looping
+        self.recorded: dict[str, Any] = {}  # the `training` of a run that resumes
+        self.decoder: Decoder | None = None  # for previews, in the first process
         self.stop = Stop()
         self.stopping = False  # all processes have agreed to
-        self.saved_at = time.monotonic()
         self.saver = ThreadPoolExecutor(1)
         self.saving: Future[None] | None = None
+        self.saved_at = time.monotonic()
+        if is_vacant(self.folder):
+            return
+        require(is_ours(self.folder / "run.json"), f"{self.folder} holds other files. Choose another --out")
+        self.spec, recorded = checkpoint.read_run(self.folder)
+        require(recorded, f"{self.folder} holds only weights to sample from. Pass it as --init-from")
+        if (self.folder / STATE).exists():
+            self.recorded = recorded
+            self.config = with_omitted_flags(config, recorded)
+            require_same_recipe(self.config, recorded, self.spec)
+        else:
+            require_same_start(config)
 
-    def begin(self, cache: Cache, inherited: Path | None, flags: object) -> decoders.Decoder | None:
-        """Write all of the run but its weights. The first process gets the decoder for the previews."""
-        spec = self.state.spec
-        own = self.folder / decoders.FILE
-        fitted = decoders.first_in(self.folder if self.state.step else None, cache.folder)
-        path = self.training["decoder"] or fitted or inherited
-        decoder = decoders.read_optional(path, spec.encoder, spec.size, "previews") if RANK == 0 else None
+    def reopen(self, cache: Cache) -> Checkpoint | None:
+        """The model to resume, whose weights `begin` loads. None if training starts at step 0."""
+        if not self.recorded:
+            return None
+        spec = self.spec
+        advice = "Match that, or choose another --out"
+        cause = f"{self.folder} was trained with a cache of"
+        kind = f"{spec.encoder} at size {spec.size}, not {cache.encoder} at {cache.size}"
+        require((spec.encoder, spec.size) == (cache.encoder, cache.size), f"{cause} {kind}. {advice}")
+        split = checkpoint.split_of(self.folder, cache)
+        if split is None or split.cache_id != cache.info["id"]:
+            raise UserError(f"{cause} other images than {cache.folder}. {advice}")
+        edited = f"other features than {cache.folder}, as after an edit of the encoder"
+        require(cache.has_features(split.stats), f"{cause} {edited}. {advice}")
+        return Checkpoint(RiT(spec.shape), spec, load_stats(self.folder), None, split=split)
+
+    def choose_split(self, cache: Cache, earlier: Split | None) -> Split:
+        """A run keeps its split for life. For a new one, `earlier` is that of the run that it fine-tunes."""
+        self.split = earlier if earlier and self.recorded else split(cache, self.config.held_out, earlier)
+        return self.split
+
+    def begin(self, state: State, plan: Plan, cache: Cache) -> None:
+        """Load the last save, if there is one, and write all of the run but its weights."""
+        self.state = state
+        self.plan = plan
+        if self.recorded:
+            state.unpack(self.folder / STATE)
+            useful = state.step < plan.steps or (state.step == plan.steps and plan.lr == self.recorded["lr"])
+            require(
+                useful,
+                f"{self.folder} is already at step {state.step}. Ask for more, or choose another --out",
+            )
+        if state.step < plan.steps:
+            memory.require_disk(state.spec.shape, self.config.tune, self.folder)
+        if self.config.guidance is not None:
+            state.spec.guidance = self.config.guidance
+        self.training = self.record(cache)
+        own = self.folder if self.recorded else None
+        path = self.config.decoder or decoders.first_in(own, cache.folder) or state.start.decoder
+        if RANK == 0:
+            self.decoder = decoders.read_optional(path, state.spec.encoder, state.spec.size, "previews")
         barrier()  # every process has looked at the folder before anything in it changes
         if RANK == 0:
+            if not self.recorded:
+                write_json(self.folder / UNSAVED, asdict(self.config))
             # A resume's new rate or length waits for its first save: one that blows up must not be kept.
-            if self.state.step == 0:
-                write_json(self.folder / UNSAVED, flags)
-            if self.state.step in (0, self.training["steps"]):
-                self.describe()
-            if path is None:
-                own.unlink(missing_ok=True)  # from an attempt that never saved
-            elif decoder:
-                self.decoder = decoder
-                if path != own:
-                    decoder.save(own, spec.encoder)
-        if decoder:
-            say(f"decoder: {path or 'the released one'}")
-        return decoder
+            if state.step in (0, plan.steps):
+                checkpoint.write_run(self.folder, self.averaged(), self.training)
+            if self.decoder:
+                say(f"decoder: {path or 'the released one'}")
+                if path and path != self.folder / decoders.FILE:
+                    self.decoder.save(self.folder / decoders.FILE, state.spec.encoder)
+        self.looping.enter_context(self.stop)  # from here on, a signal makes the step `due`
+        self.looping.enter_context(self.saver)
 
-    def describe(self) -> None:
-        if not self.described:
-            checkpoint.write_run(self.folder, self.state.spec, self.state.stats, self.training)
-            self.described = True
+    def record(self, cache: Cache) -> dict[str, Any]:
+        code = current_code()
+        begun_with = self.recorded.get("code") or [code | {"step": self.state.step}]
+        if begun_with[-1]["source"] != code["source"]:
+            say(f"warning: {self.folder} was begun with other code. To start afresh, choose another --out")
+        least = spare(len(cache)) if self.config.held_out is None else self.config.held_out
+        return {
+            **self.recorded,
+            **asdict(self.config),
+            **asdict(self.plan),
+            **(self.state.start.flags() if self.config.init_from else {}),
+            "cache_id": cache.info["id"],
+            "cache_folder": cache.folder.resolve(),
+            "least_held_out": self.recorded.get("least_held_out", 0) if self.recorded else least,
+            "code": begun_with,
+        }
 
-    @contextmanager
-    def guarded(self) -> Iterator[None]:
-        """Inside, a signal makes the step `due` for saving, and sets `stopping`."""
-        with self.stop, self.saver:
-            yield
-        self.wait()
-        barrier()
-        if self.state.step < self.training["steps"]:
-            self.stop.exit(self.state.step)
+    def averaged(self) -> Checkpoint:
+        """What sampling would load."""
+        state = self.state
+        return replace(state.start, model=state.averages["ema"], step=state.step, split=self.split)
 
     def keeps(self, step: int) -> bool:
-        return bool(self.training["keep_every"]) and step % self.training["keep_every"] == 0
+        return bool(self.config.keep_every) and step % self.config.keep_every == 0
 
     def scheduled(self, step: int) -> bool:
-        return step == self.training["steps"] or step % self.training["save_every"] == 0 or self.keeps(step)
+        return step == self.plan.steps or step % self.config.save_every == 0 or self.keeps(step)
 
     def due(self, step: int) -> bool:
         """Whether to save now. All processes ask, after every step, and get one answer."""
         if self.saving and self.saving.done():
             self.wait()
-        late = time.monotonic() > self.saved_at + 60 * self.training["save_minutes"]
+        late = time.monotonic() > self.saved_at + 60 * self.config.save_minutes
         signalled = self.stop.received > 0
         signals, late_clocks = total(torch.tensor([signalled, late]).int()).tolist()  # over all processes
         self.stopping = signals > 0
         return self.stopping or late_clocks > 0 or self.scheduled(step)
 
-    def save(self) -> None:
-        state = self.state
+    def save(self, step: int) -> None:
         if RANK == 0:
             self.wait()
-            self.describe()
-            if self.keeps(state.step):
-                snapshot = Checkpoint(state.averages["ema"], state.spec, state.stats, None, state.step)
-                checkpoint.export(self.folder / "snapshots" / f"{state.step:07}", snapshot, self.decoder)
-            self.saving = self.saver.submit(self.write, *state.pack())
-            if state.device.type == "cpu":  # only a GPU's tensors are a copy, which training cannot change
+            if self.recorded and not self.saving:
+                checkpoint.write_run(self.folder, self.averaged(), self.training)
+            if self.keeps(step):
+                own = self.decoder if decoders.first_in(self.folder) else None
+                checkpoint.export(self.folder / "snapshots" / f"{step:07}", self.averaged(), own)
+            self.saving = self.saver.submit(self.write, *self.state.pack())
+            if self.state.device.type == "cpu":  # only a GPU's tensors are a copy, safe from the next step
                 self.wait()
         self.saved_at = time.monotonic()
 
@@ -284,3 +234,73 @@ class Run:
     def wait(self) -> None:
         if self.saving:
             self.saving.result()  # raises if the disk filled up
+
+    def finish(self) -> None:
+        """Wait for the last save. A run that was stopped early exits here."""
+        self.looping.close()
+        self.wait()
+        barrier()
+        if self.state.step < self.plan.steps:
+            self.stop.exit(self.state.step)
+
+
+def with_omitted_flags(config: Any, recorded: dict[str, Any]) -> Any:
+    """They come from the run. One that it never recorded keeps its default."""
+    supplied = {}
+    for field in fields(config):
+        if field.name in recorded and field.name not in NOT_SUPPLIED and not config.gave(field.name):
+            value = recorded[field.name]
+            supplied[field.name] = Path(value) if value and "Path" in str(field.type) else value
+    if config.epochs:
+        supplied.pop("steps", None)
+    if "cache" in supplied and (found := checkpoint.find_cache(recorded)):
+        supplied["cache"] = found.folder
+    return replace(config, **supplied)
+
+
+def changes(config: Any, free: Sequence[str], *accepted: dict[str, Any]) -> str:
+    """Each flag, but for the `free` ones, whose value is in none of these records. The last is quoted."""
+    found = []
+    for name, value in json.loads(json.dumps(asdict(config), default=str)).items():
+        values = [record.get(name, getattr(type(config), name, None)) for record in accepted]
+        same_path = isinstance(value, str) and abspath(value) == abspath(str(values[0]))
+        if name not in free and value not in values and not same_path:
+            found.append(f"{name} {values[-1]}, not {value}")
+    return "; ".join(found)
+
+
+def require_same_recipe(config: Any, recorded: dict[str, Any], spec: Spec) -> None:
+    in_effect = recorded | spec.flags() | {"shift": spec.shift}  # what its defaults stood for
+    changed = changes(config, ADJUSTABLE, recorded, in_effect)
+    require(not changed, f"{config.out} was trained with {changed}. Match that, or choose another --out")
+
+
+def require_same_start(config: Any) -> None:
+    """A run that was stopped before its first save starts again by the same command, and by no other."""
+    folder = config.out
+    advice = "delete that folder, or choose another --out"
+    require((folder / UNSAVED).exists(), f"{folder} has no {STATE}. Put it back, {advice}")
+    with reading(folder / UNSAVED, "a run's flags"):
+        changed = changes(config, MACHINE, json.loads((folder / UNSAVED).read_text()))
+    require(not changed, f"{folder} never saved, and was begun with {changed}. Match that, {advice}")
+
+
+def sources(root: Path) -> list[Path]:
+    return sorted([*root.glob("[!.]*.py"), *root.glob("support/**/[!.]*.py")])  # editors' locks are hidden
+
+
+def current_code() -> dict[str, Any]:
+    """`source` tells any two edits apart. The others are None outside a git checkout."""
+    files = sources(ROOT)
+    source = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()[:8]
+    code: dict[str, Any] = {"source": source, "commit": None, "edited": None}
+    with suppress(OSError, subprocess.CalledProcessError):
+        edited = git("status", "--porcelain", "--", *map(str, files))
+        code |= {"commit": git("rev-parse", "HEAD"), "edited": bool(edited)}
+    return code
+
+
+def git(*arguments: str) -> str:
+    """Of this checkout, and never of a project in whose folder we are installed."""
+    command = ["git", "--no-optional-locks", f"--git-dir={ROOT / '.git'}", *arguments]
+    return subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=True).stdout.strip()

@@ -38,7 +38,8 @@ def launched(monkeypatch):
         return call({"train": train, "sample": sample}[script.stem], *flags, "--out", out)
 
     monkeypatch.setattr(trials.Launcher, "launch", launch)
-    monkeypatch.setattr(Monitor, "finish", lambda self: self.last)  # nothing here needs its pictures
+    monkeypatch.setattr(Monitor, "show", lambda self: None)  # nothing here needs its pictures
+    monkeypatch.setattr(Monitor, "check_copies", lambda self: {})
     monkeypatch.setattr(trials.ThreadPoolExecutor, "map", staticmethod(map))  # train.py needs the main thread
     monkeypatch.setattr(trials.Trial, "step_seconds", lambda self: int(self.flag("--batch")) / 1000)
     return calls

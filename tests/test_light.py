@@ -30,8 +30,8 @@ def test_only_biases_norms_and_labels_move_and_the_rest_is_stored_once(cache):
 
 def test_the_averages_share_the_frozen_weights(cache, monkeypatch):
     states = []
-    loop = train.loop
-    monkeypatch.setattr(train, "loop", lambda state, *rest: states.append(state) or loop(state, *rest))
+    update = train.update
+    monkeypatch.setattr(train, "update", lambda state, *rest: states.append(state) or update(state, *rest))
     call(train, *LIGHT, "--steps", 1)
     nets = states[0].model, *states[0].averages.values()
     assert len({net.patch_in.weight.data_ptr() for net in nets}) == 1

@@ -33,7 +33,7 @@ def test_a_run_records_its_code_and_says_when_that_changes(cache, monkeypatch, c
     assert "other code" in capsys.readouterr().err
     head = git("rev-parse", "HEAD")
     assert [(code["commit"], code["edited"]) for code in recorded()] == [(head, False)]
-    assert run.current()["edited"] and run.current()["source"] != recorded()[0]["source"]
+    assert run.current_code()["edited"] and run.current_code()["source"] != recorded()[0]["source"]
 
 
 def test_an_installed_copy_does_not_take_the_commit_of_the_project_around_it(monkeypatch):
@@ -41,7 +41,7 @@ def test_an_installed_copy_does_not_take_the_commit_of_the_project_around_it(mon
     git("commit", "--allow-empty", "-m", "theirs")
     copy_checkout(Path("venv/nanorit"))
     monkeypatch.setattr(run, "ROOT", Path("venv/nanorit").absolute())
-    assert run.current()["commit"] is None
+    assert run.current_code()["commit"] is None
 
 
 @pytest.mark.slow

@@ -25,13 +25,13 @@ import flow
 import sample
 import train
 from support import checkpoint, monitor
-from support.batches import Batches, epoch_order, noise_like, spare, split
+from support.batches import Batches, epoch_order, noise_like, split
 from support.cache import Cache
 from support.checkpoint import STATE, Checkpoint, Spec
 from support.errors import UserError
 from support.files import read_tensors
 from support.monitor import FixedLoss, Meter
-from support.run import State
+from support.run import Plan, State
 
 CPU = torch.device("cpu")
 NANO = "--model", "nano", "--batch", 8
@@ -42,7 +42,7 @@ def saved_step(run):
 
 
 def whole(cache, batch=8, micro_batch=8):
-    return Batches(cache, np.arange(len(cache)), np.arange(0), batch, micro_batch, 0, train.LABEL_DROPOUT)
+    return Batches(cache, np.arange(len(cache)), batch, micro_batch, 0, train.LABEL_DROPOUT)
 
 
 def state_of(model, cache, lr):
@@ -68,7 +68,17 @@ def test_defaults_are_the_papers_recipe():
     config = train.Config()
     assert (config.model, config.batch, config.cls_weight, config.decay) == ("xl", 1536, 0.2, False)
     assert train.default_lr(1536, 1152) == pytest.approx(3e-4)
-    assert [train.lr_factor(step, 1000, 100, False) for step in (49, 99, 999)] == [0.5, 1, 1]
+    assert [train.lr_factor(step, Plan(1000, 1, 100, False)) for step in (50, 100, 1000)] == [0.5, 1, 1]
+
+
+def test_imagenet_gets_the_papers_length_and_warm_up():
+    plan = train.make_plan(train.Config(), 1_281_167, 1152)
+    assert (plan.steps, plan.warmup, plan.lr) == (667_275, 4171, pytest.approx(3e-4))
+
+
+def test_epochs_count_the_training_images(cache):
+    assert call(train, *NANO, "--epochs", 2)["step"] == 14  # 54 images twice, in eights
+    assert call(train, "--epochs", 3)["step"] == 21
 
 
 def test_the_unshifted_schedule_is_logit_normal():
@@ -100,7 +110,7 @@ def test_an_update_is_clipped_adam_and_both_averages(cache):
     for step in range(3):
         [batch] = whole(cache).draw(step)
         train.update(ours, [batch], 0.5, train.Config(bf16=False), meter)
-        assert meter.steps["grad_norm"][-1] > 1  # so clipping acts
+        assert meter.current.pop("grad_norm") > 1  # so clipping acts
         x, t = cache.stats.standardize(batch.features), flow.training_times(batch.u, 1.0)
         flow.flow_loss(twin, x, batch.y, t, noise_like(x, batch.seeds), 0.2).backward()
         torch.nn.utils.clip_grad_norm_(twin.parameters(), 1)
@@ -132,9 +142,9 @@ def test_a_set_holds_out_what_it_can_spare(counts, expected):
     labels = torch.from_numpy(np.random.default_rng(0).permutation(np.arange(len(counts)).repeat(counts)))
     features = torch.randn(len(labels), 1, 17, 2, generator=torch.Generator().manual_seed(0))
     cache = Cache(write_cache(Path("cache"), features, labels, list(map(str, range(len(counts))))))
-    training, held_out = split(cache, cache.info["id"], spare(len(cache)))
-    assert sorted([*training, *held_out]) == list(range(len(cache)))
-    assert labels[held_out].bincount(minlength=len(expected)).tolist() == expected
+    chosen = split(cache, None)
+    assert sorted([*chosen.training, *chosen.held_out]) == list(range(len(cache)))
+    assert labels[chosen.held_out].bincount(minlength=len(expected)).tolist() == expected
 
 
 def test_no_validation_loss_is_made_of_training_images(capsys):
@@ -155,6 +165,7 @@ def test_a_stored_run_keeps_its_split_and_the_default_of_a_flag_it_lacks(cache, 
     for key in ("least_held_out", "cache_folder", "optimizer", "save_minutes", "keep_every"):
         del info["training"][key]
     Path("out/run/run.json").write_text(json.dumps(info))
+    Path("out/run/split.safetensors").unlink()
     for steps in (2, 3):
         assert "validation_loss" not in call(train, "--steps", steps)
         assert "60 training images, 0 held out" in capsys.readouterr().err
@@ -370,7 +381,7 @@ def test_a_nan_on_one_process_stops_all_and_spares_the_checkpoint(cache):
     call(train, *NANO, "--steps", 1)
     before = Path("out/run", STATE).read_bytes()
     stored = Cache(cache)
-    rows = split(stored, stored.info["id"], spare(60))[0]
+    rows = split(stored, None).training
     row = rows[epoch_order(len(rows), 0, 0)[15]]  # step 2's last sample, which process 2 reads
     np.memmap(cache / "features-000.bin", np.float16, "r+", shape=(60, 2, 17, 24))[row] = np.nan
     done = launch("train.py", *NANO, "--steps", 5, "--save-every", 1, processes=2, check=False)
