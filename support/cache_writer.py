@@ -30,6 +30,7 @@ from support.files import (
     read_json,
     read_metadata,
     read_tensors,
+    require_held,
     write_json,
     write_tensors,
 )
@@ -161,6 +162,7 @@ class CacheWriter:
         index = list[tuple[int, int]]()
         with atomic(self.features(shard)) as scratch, open(scratch, "wb") as file:
             for pixels, labels, features in batches:
+                require_held(self.folder)  # which also stops the other processes, long before a shard ends
                 stored = features.half().cpu()
                 file.write(stored.numpy().tobytes())
                 exact = stored.double().flatten(0, 1)  # statistics of exactly what training will read

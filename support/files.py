@@ -25,6 +25,7 @@ from support.errors import UserError, reading, require
 Config = TypeVar("Config")
 Main = Callable[[Config], dict[str, Any]]
 LOCK = ".lock"
+HELD: list[tuple[Path, os.stat_result]] = []  # each folder that this process has locked, and its lock file
 RECORDS = {  # a file of ours: a key that it always has, and the pictures that lie beside it
     "cache.json": ("fingerprint", {"reconstructions.png", "fit"}),
     "run.json": ("context_start", {"loss.png", "copies.png", "previews", "wandb"}),
@@ -43,6 +44,7 @@ def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` once it is whole."""
     folder = scratch_folder(path)
     scratch = folder / path.name
+    require_held(path)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield scratch
@@ -50,6 +52,7 @@ def atomic(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         with suppress(OSError):  # safetensors makes its files private, and some disks have no permissions
             scratch.chmod(folder.stat().st_mode & 0o666)
+        require_held(path)
         scratch.replace(path)
     except (OSError, SafetensorError) as error:
         raise UserError(f"could not write {path}: {error}") from error
@@ -124,15 +127,26 @@ def locked(folder: Path) -> Iterator[None]:
         lock.acquire()
     except Timeout:
         raise Busy(f"another job is writing to {folder}. Wait for it, or choose another folder") from None
+    held = folder, (folder / LOCK).stat()
+    HELD.append(held)
     try:
         yield
     finally:
-        with suppress(OSError):
+        with suppress(UserError, OSError):
+            require_held(folder)
             (folder / LOCK).unlink()  # while it is held, so it cannot be the next job's
+        HELD.remove(held)
         lock.release()
         with suppress(OSError):
             for path in made:
                 path.rmdir()
+
+
+def require_held(path: Path) -> None:
+    """A folder that was removed or replaced under its job may be another job's by now."""
+    for folder, lock in [held for held in HELD if path.is_relative_to(held[0])][-1:]:
+        ours = (folder / LOCK).exists() and os.path.samestat(lock, (folder / LOCK).stat())
+        require(ours, f"{folder} was removed or replaced while this job was writing to it")
 
 
 @contextmanager

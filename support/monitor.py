@@ -25,7 +25,7 @@ from support.cli import progress, say
 from support.devices import RANK, WORLD, autocast, total
 from support.errors import require
 from support.figures import plot, save_sheet
-from support.files import atomic
+from support.files import atomic, require_held
 from support.run import Run, State
 
 # (indices, the whole set's labels, solver) to standardised features, from fixed noise
@@ -209,6 +209,7 @@ class Monitor:
         return {"step": self.state.step, **means, "lr": self.state.optimizers[0].param_groups[0]["lr"]}
 
     def log(self, step: int) -> None:
+        require_held(self.folder)
         self.meter.end_step()
         self.bar.update()
         evaluate = step % self.run.config.eval_every == 0 or step == self.run.plan.steps

@@ -26,7 +26,16 @@ from support.decoders import Decoder
 from support.devices import RANK, WORLD, barrier, gather, on_first
 from support.errors import require
 from support.figures import save_sheet
-from support.files import Busy, atomic, fingerprint, is_vacant, locked, samples_record, write_json
+from support.files import (
+    Busy,
+    atomic,
+    fingerprint,
+    is_vacant,
+    locked,
+    require_held,
+    samples_record,
+    write_json,
+)
 
 NUMBERED = Path("out/samples")
 OURS = ("images", "grid.png", "latents.npy", "samples.npz", "samples.json")
@@ -144,6 +153,7 @@ class Outputs:
 
     def add(self, indices: list[int], pixels: Tensor | None, latents: Tensor) -> None:
         """Called by every process in every round. PNGs are compressed while the next batch is sampled."""
+        require_held(self.folder)
         if not self.begun:
             self.begin()
         self.wait()

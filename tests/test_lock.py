@@ -1,5 +1,6 @@
 """A second job starts in the middle of a first one."""
 
+import shutil
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,35 @@ def test_a_second_training_job_is_refused_before_the_first_has_saved(cache, mean
     assert "another job is writing" in second[0]
     assert checkpoint.load("out/run").spec.classes == ["ash", "birch", "cedar"]
     assert not Path("out/run/.lock").exists()
+
+
+def test_a_job_whose_folder_is_replaced_stops_and_leaves_the_new_one_alone(cache, meanwhile):
+    def replace_it():
+        shutil.rmtree("out/run")
+        call(train, *NANO, "--seed", 1)
+        Path("out/run/.lock").touch()  # as while the new job is still running
+        return contents(Path("out/run"))
+
+    second = meanwhile(train, "update", replace_it)
+    with pytest.raises(UserError, match="out/run was removed or replaced"):
+        call(train, *NANO)
+    assert contents(Path("out/run")) == second[0]
+
+
+def test_the_other_scripts_stop_too_when_their_folder_is_removed(pipeline, meanwhile):
+    photos = "--images", pipeline / "photos", "--size", 16, "--out", "gone"
+    jobs = [
+        (decode, ("--cache", "gone", "--steps", 1, "--width", 32, "--overwrite"), decode.Fit, "update"),
+        (encode, photos, encode.Encoder, "forward"),
+        (geometry, (*photos, "--components", 2, "--spaces", "pixel"), geometry, "measure"),
+        (sample, (*OFFICIAL, "--steps", 1, "--latents", "--out", "gone"), sample, "draw"),
+    ]
+    shutil.copytree(pipeline / "cache", "gone")
+    for script, flags, *where in jobs:
+        meanwhile(*where, lambda: shutil.rmtree("gone"))
+        with pytest.raises(UserError, match="removed or replaced"):
+            call(script, *flags)
+        assert not Path("gone").exists()
 
 
 def test_encoding_fitting_and_measuring_hold_their_folders(pipeline, meanwhile):
