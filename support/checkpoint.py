@@ -25,7 +25,7 @@ from support.cache import Cache, load_stats, save_stats
 from support.cli import say
 from support.devices import gather
 from support.errors import UserError, reading, require
-from support.files import is_ours, read_json, read_tensors, write_json, write_tensors
+from support.files import atomic, is_ours, read_json, read_tensors, write_json, write_tensors
 
 FORMAT = 1
 STATE = "checkpoint.safetensors"  # weights, both averages and the optimiser, replaced as one
@@ -139,11 +139,15 @@ def split_of(folder: Path, cache: Cache | None = None) -> Split | None:
 
 
 def export(folder: Path, loaded: Checkpoint, decoder: decoders.Decoder | None) -> None:
-    """A run with only what sampling needs. The weights come last, so a half-written one does not load."""
-    write_run(folder, loaded, training={})
-    if decoder:
-        decoder.save(folder / decoders.FILE, loaded.spec.encoder)
-    write_tensors(folder / STATE, loaded.model.state_dict(prefix="ema."), {"step": loaded.step})
+    """A run with only what sampling needs. No file appears until all are written, and the weights last."""
+    with atomic(folder / STATE) as weights:
+        staging = weights.parent
+        write_run(staging, loaded, training={})
+        if decoder:
+            decoder.save(staging / decoders.FILE, loaded.spec.encoder)
+        write_tensors(weights, loaded.model.state_dict(prefix="ema."), {"step": loaded.step})
+        for path in set(staging.iterdir()) - {weights}:
+            path.replace(folder / path.name)
 
 
 def with_classes(source: Checkpoint, classes: list[str]) -> Checkpoint:

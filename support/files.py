@@ -46,7 +46,8 @@ def atomic(path: Path) -> Iterator[Path]:
     scratch = folder / path.name
     require_held(path)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        shutil.rmtree(folder, ignore_errors=True)  # of a job that was killed
+        folder.mkdir(parents=True)
         yield scratch
         with open(scratch, "rb+") as file:
             os.fsync(file.fileno())

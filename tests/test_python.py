@@ -12,6 +12,7 @@ from PIL import Image
 import nanorit
 import sample
 import train
+from support import files
 from support.cache import Cache
 from support.checkpoint import STATE
 
@@ -99,6 +100,21 @@ def test_a_saved_run_is_small_samples_alike_and_fine_tunes():
         with pytest.raises(nanorit.UserError, match=cause):
             refused()
     assert contents(Path("small")) == before
+
+
+def test_a_save_that_failed_can_be_tried_again(tiny, monkeypatch):
+    save_file = files.save_file
+
+    def full_disk(tensors, path, metadata):
+        if path.name == STATE:
+            raise OSError(28, "No space left on device")
+        save_file(tensors, path, metadata)
+
+    with monkeypatch.context() as patch, pytest.raises(nanorit.UserError, match="No space left"):
+        patch.setattr(files, "save_file", full_disk)
+        tiny.save("run")
+    tiny.save("run")
+    assert sorted(contents(Path("run"))) == [STATE, "decoder.safetensors", "run.json", "stats.safetensors"]
 
 
 def test_an_official_checkpoint_saves_as_a_whole_run(tiny):
