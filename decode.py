@@ -50,8 +50,7 @@ class Config:
     bf16: bool = True
     """Use bfloat16 where the GPU or CPU has it."""
     overwrite: bool = False
-    """Replace the decoder that the cache already has, or an unfinished fit with other settings. One with
-    the same settings resumes."""
+    """Replace the decoder that the cache already has. Its runs keep their own."""
 
 
 class Critic(nn.Module):
@@ -170,9 +169,10 @@ def main(config: Config) -> dict[str, Any]:
     require(WORLD == 1, "decode.py runs in one process: start it without torchrun")
     cache = Cache(config.cache)
     path = config.cache / decoders.FILE
-    require(config.overwrite or not path.exists(), f"{path} exists. Pass --overwrite to fit a new one")
     settings = f"--steps {config.steps} --batch {config.batch} --width {config.width} --depth {config.depth}"
-    saved = Unfinished(config.cache, settings, config.overwrite)
+    saved = Unfinished(config.cache, settings)
+    advice = "Pass --overwrite to replace it"
+    require(config.overwrite or saved.step or not path.exists(), f"{path} exists. {advice}")
     device = devices.setup()
     pairs = Pairs(cache, config.images, config.batch)
     judge = pretrained.pooled(JUDGE, None, device)  # a failed download should not wait for the end

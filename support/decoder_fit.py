@@ -76,15 +76,15 @@ class Pairs:
 
 
 class Unfinished:
-    def __init__(self, cache: Path, settings: str, overwrite: bool) -> None:
-        """`step` is where the fit goes on from: 0, unless one with these settings was saved."""
+    def __init__(self, cache: Path, settings: str) -> None:
+        """`step` is where the fit goes on from: 0, unless one was saved."""
         self.path = cache / "fit" / "state.safetensors"
         self.settings = settings
         saved: Any = read_metadata(self.path) if self.path.exists() else {"settings": settings, "step": 0}
-        same = saved["settings"] == settings
-        advice = f"Match that, or delete {self.path}"
-        require(same or overwrite, f"there is an unfinished fit with {saved['settings']}. {advice}")
-        self.step = saved["step"] if same else 0
+        self.step = saved["step"]
+        cause = f"there is an unfinished fit with {saved['settings']}, at step {self.step}"
+        advice = f"Pass those flags to resume it, or delete {self.path} to discard it"
+        require(saved["settings"] == settings, f"{cause}. {advice}")
 
     def preview(self, step: int) -> Path:
         return self.path.with_name(f"{step:07}.png")

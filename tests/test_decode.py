@@ -1,7 +1,9 @@
 """The decoders, and fitting one."""
 
+import re
 import shutil
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -66,6 +68,19 @@ def test_an_interrupted_fit_resumes_bit_identical(bare, monkeypatch):
         call(decode, "--steps", 6)
     call(decode, *flags)
     assert steps == [0, 1, 2, 3, 2, 3, 4] and path.read_bytes() == whole
+
+
+def test_overwrite_never_discards_an_unfinished_fit(pipeline, monkeypatch, at_call):
+    shutil.copytree(pipeline / "cache", "cache")
+    monkeypatch.setattr(decode, "SAVE_EVERY", 1)
+    calls = at_call(decode.Fit, "update", 3, Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        call(decode, "--steps", 3, "--width", 32, "--overwrite")
+    for flags in ([], ["--overwrite"]):
+        with pytest.raises(UserError, match="unfinished fit with .*, at step 2") as refusal:
+            call(decode, *flags)
+    call(decode, *re.search("with (.*), at", str(refusal.value))[1].split())
+    assert len(calls) == 4
 
 
 def test_lots_are_bounded_and_pair_every_training_image_with_its_own_features(bare, pipeline, monkeypatch):
