@@ -192,6 +192,7 @@ def main(config: Config) -> dict[str, Any]:
                 fit.decoder.eval().save_reconstructions(saved.preview(done), *pairs.held_out(10))
 
     decoder = fit.decoder.eval()
+    decoder.steps = config.steps
     for parameter in decoder.parameters():
         parameter.data.copy_(parameter.half())  # which halves its file
     result = scores(decoder, *pairs.held_out(), judge)

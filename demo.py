@@ -7,7 +7,7 @@ python demo.py --images photos    # one subfolder for each class
 import math
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -16,9 +16,10 @@ import decode
 import encode
 import sample
 import train
-from support import cli, decoders
+from support import checkpoint, cli, decoders
 from support.batches import spread
-from support.errors import require_at_least
+from support.errors import require, require_at_least
+from support.files import read_metadata
 from support.images import Images
 
 IMAGES = Path(__file__).parent / "assets/fashion-train.npz"
@@ -59,6 +60,19 @@ def plan_for(images: Images) -> Plan:
     return Plan(["--size", "96"], PHOTO_RECIPE, round(2800 * share), round(2200 * share))
 
 
+def require_no_trial(cache: Path, run: Path, plan: Plan) -> None:
+    """The demo keeps what it finds, so a quick trial with --steps must not pass for the real thing."""
+    advice = "Choose another --out"
+    if decoder := decoders.first_in(cache):
+        steps = read_metadata(decoder).get("steps") or plan.decoder_steps
+        require(
+            steps >= plan.decoder_steps, f"{decoder} has {steps} steps, not {plan.decoder_steps}. {advice}"
+        )
+    if (run / "run.json").exists():
+        steps = checkpoint.read_run(run)[1].get("steps", 0)
+        require(steps >= plan.model_steps, f"{run} has {steps} steps, not {plan.model_steps}. {advice}")
+
+
 def stage(script: ModuleType, *flags: object) -> dict[str, Any]:
     """Print a command, then do exactly what it does."""
     arguments = [str(flag) for flag in flags]
@@ -71,12 +85,15 @@ def main(config: Config) -> dict[str, Any]:
     cache = config.out / "cache"
     run = config.out / "run"
     plan = plan_for(Images(config.images))
+    if config.steps:
+        plan = replace(plan, decoder_steps=config.steps, model_steps=config.steps)
+    require_no_trial(cache, run, plan)
     precision = [] if config.bf16 else ["--no-bf16"]
     stage(encode, "--images", os.path.relpath(config.images), "--out", cache, *plan.encoding)
-    if not (cache / decoders.FILE).exists():
-        stage(decode, "--cache", cache, "--steps", config.steps or plan.decoder_steps, *precision)
-    steps = config.steps or plan.model_steps
-    trained = stage(train, "--cache", cache, "--out", run, *plan.training, "--steps", steps, *precision)
+    if not decoders.first_in(cache):
+        stage(decode, "--cache", cache, "--steps", plan.decoder_steps, *precision)
+    training = *plan.training, "--steps", plan.model_steps
+    trained = stage(train, "--cache", cache, "--out", run, *training, *precision)
     out = next(path for n in range(1, 10**6) if not (path := config.out / f"samples-{n}").exists())
     stage(sample, "--ckpt", run, "--out", out, *precision)
     cli.say(f"\nOpen {out / 'grid.png'}")

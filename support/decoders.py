@@ -46,6 +46,7 @@ class ViTShape(DecoderShape):
 
 class Decoder(nn.Module):
     shape: DecoderShape
+    steps: int | None = None  # of its fit, if that is known
 
     @torch.no_grad()
     def pixels(self, features: Tensor) -> Tensor:
@@ -57,7 +58,7 @@ class Decoder(nn.Module):
         """In half precision where that loses nothing."""
         weights = self.state_dict()
         weights |= {key: value.half() for key, value in weights.items() if value.half().float().equal(value)}
-        write_tensors(path, weights, {"encoder": encoder, "shape": asdict(self.shape)})
+        write_tensors(path, weights, {"encoder": encoder, "shape": asdict(self.shape), "steps": self.steps})
 
     def save_reconstructions(self, path: Path, features: Tensor, pixels: Tensor) -> None:
         save_sheet(path, [("image", pixels), ("decoded", self.pixels(features))])
@@ -219,6 +220,7 @@ def read(path: Path | None, encoder: str, size: int) -> Decoder:
         weights, info = read_tensors(path)
         with reading(path, "a fitted decoder"):
             decoder = from_weights(info["shape"], weights)
+            decoder.steps = info.get("steps")
             made_for = info["encoder"]
     else:
         with reading(path, "an RAE decoder"):

@@ -1,6 +1,7 @@
 """The demo and every experiment, at tiny size."""
 
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from unittest.mock import patch
@@ -20,11 +21,13 @@ from helpers import call, launch, random_model
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
+import decode
 import demo
 import geork2
 import sample
 import train
 from support.checkpoint import Spec
+from support.errors import UserError
 from support.images import Images
 
 
@@ -46,6 +49,21 @@ def test_the_demo_prints_commands_that_work_and_can_run_twice(capsys):
     second = call(demo, "--images", "few.npz", "--steps", 3)
     assert second["grid"] != first["grid"] and second["grid"].read_bytes() == first["grid"].read_bytes()
     assert 0.78 < call(agreement, "--num", 10)["held_out_real"] < 0.88  # as published for linear models
+
+
+@pytest.mark.slow
+def test_a_trial_never_passes_for_the_demo_and_a_users_own_fit_stays():
+    np.savez("few.npz", np.load(demo.IMAGES)["images"][:8])
+    call(demo, "--images", "few.npz", "--steps", 1)
+    with pytest.raises(UserError, match="decoder.safetensors has 1 steps, not 600. Choose another --out"):
+        call(demo, "--images", "few.npz")
+    fitted = call(decode, "--cache", "out/demo/cache", "--steps", 3, "--width", 32, "--overwrite")["decoder"]
+    own = fitted.read_bytes()
+    with pytest.raises(UserError, match="run has 1 steps, not 2"):  # and it still has the trial's decoder
+        call(demo, "--images", "few.npz", "--steps", 2)
+    shutil.rmtree("out/demo/run")
+    call(demo, "--images", "few.npz", "--steps", 2)
+    assert fitted.read_bytes() == own == Path("out/demo/run/decoder.safetensors").read_bytes()
 
 
 def test_the_demo_chooses_its_recipe_from_the_images(pipeline):
