@@ -17,7 +17,7 @@ from encode import ENCODERS, Encoder, require_size
 from support import cli, decoders, devices, figures, pretrained
 from support.decoders import Decoder
 from support.errors import require, require_at_least
-from support.files import exclusive, is_ours, is_vacant, write_json
+from support.files import exclusive, is_vacant, write_json
 from support.images import Images
 
 TWONN_POINTS = 5000  # these three are Appendix C's
@@ -31,6 +31,7 @@ class Config:
     spaces: tuple[str, ...] = ("pixel", "dinov2-s")
     """pixel, dinov2-s, dinov2-b, or sd-vae, which needs `pip install diffusers`."""
     out: Path = Path("out/geometry")
+    """A new or empty folder."""
     size: int = 256
     num: int = 10_000
     """Use at most this many images, drawn at random."""
@@ -244,8 +245,8 @@ def main(config: Config) -> dict[str, Any]:
     require_size(config.size)
     known = ["pixel", "sd-vae", *ENCODERS]
     require(config.spaces and set(config.spaces) <= set(known), f"--spaces takes some of {', '.join(known)}")
-    path = config.out / "geometry.json"
-    require(is_vacant(config.out) or is_ours(path), f"{config.out} holds other files")
+    require(devices.WORLD == 1, "geometry.py runs in one process: start it without torchrun")
+    require(is_vacant(config.out), f"{config.out} holds other files. Choose another --out")
     device = devices.setup()
     images = Images(config.images)
     chosen = np.sort(np.random.default_rng(0).permutation(len(images))[: config.num])
@@ -256,6 +257,7 @@ def main(config: Config) -> dict[str, Any]:
     decoder = None
     if first and config.pairs:
         decoder = decoders.read_optional(config.decoder, first, config.size, "interpolation")
+    pairs = choose_pairs(images, config.pairs, config.size) if decoder else None  # refused now, if at all
 
     spaces: dict[str, Any] = {}
     for space, embed in embeddings.items():
@@ -265,14 +267,13 @@ def main(config: Config) -> dict[str, Any]:
         images.require_few_lost(images.skipped, len(chosen))
         spaces[space] = measure(x, config.components) | {"skipped": sorted(map(images.name, images.skipped))}
         del x  # before the next space needs the room
+    path = config.out / "geometry.json"
     write_json(path, spaces)
-    figure = config.out / "figure3.png"
-    figure.unlink(missing_ok=True)  # an earlier measurement's
     results = dict(spaces)
-    if decoder:
-        within, across = choose_pairs(images, config.pairs, config.size)
+    if decoder and pairs:
+        figure = config.out / "figure3.png"
         encoder = Encoder(first, config.size).to(device)
-        results["interpolation"] = interpolate(within, across, encoder, decoder.to(device), figure)
+        results["interpolation"] = interpolate(*pairs, encoder, decoder.to(device), figure)
         write_json(path, results)
     figures.geometry_plots(spaces, results.get("interpolation"), condition, config.out)
     table = figures.geometry_table(spaces)

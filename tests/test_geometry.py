@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import scipy.stats
-from helpers import call
+from helpers import call, contents, launch, make_photos
 from scipy.spatial.distance import cdist
 
 import geometry
@@ -77,3 +77,22 @@ def test_the_script_measures_each_space_and_interpolates(pipeline, capsys):
     assert (
         result["interpolation"]["pixel_mse"] > result["interpolation"]["feature_mse"]
     )  # a barely fitted decoder
+
+
+@pytest.mark.slow
+def test_a_measurement_is_never_overwritten_and_has_one_writer():
+    flags = (
+        "--images",
+        make_photos(Path("photos"), {"a": 5}),
+        "--size",
+        16,
+        "--spaces",
+        "pixel",
+        "--components",
+    )
+    call(geometry, *flags, 2)
+    before = contents(Path("out"))
+    with pytest.raises(UserError, match="another --out"):
+        call(geometry, *flags, 3)
+    done = launch("geometry.py", *flags, 3, "--out", "out/other", processes=2, check=False)
+    assert "without torchrun" in done.stderr and contents(Path("out")) == before
