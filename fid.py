@@ -23,7 +23,7 @@ from support.devices import RANK, WORLD, gather, total
 from support.errors import require, require_at_least
 from support.images import Images
 from support.pretrained import Extractor
-from support.references import Side, Summary, common_size, compare_classes, network_name
+from support.references import Side, Summary, common_size, compare_classes, network_name, read_alike
 
 KEPT_GENERATED = 50_000  # ADM's set sizes for precision and recall, which depend on them
 KEPT_REAL = 10_000
@@ -46,7 +46,7 @@ class Config:
     size: int | None = None
     """Both sides get the training crop at this size. Default: the generated images' if square, else 256."""
     raw_pixels: bool = False
-    """Ignore rotation, colour profiles and transparency, as the official loader does."""
+    """Ignore rotation, colour profiles and transparency, as the official loader does. Saved moments keep it."""
     save: Path | None = None
     """Save the first argument's moments as this .npz."""
     batch: int = 32
@@ -202,9 +202,10 @@ def main(config: Config) -> dict[str, Any]:
     advice = f"Use {', '.join(own)} or a pretrained timm model"
     require(features, f"unknown features '{config.features}'. {advice}")
     network = network_name(features, config.weights)
-    sides = [Side(config.generated, network, config.raw_pixels, generated=bool(config.reference))]
+    sides = [Side(config.generated, network, generated=bool(config.reference))]
     if config.reference:
-        sides.append(Side(config.reference, network, config.raw_pixels))
+        sides.append(Side(config.reference, network))
+    read_alike(sides, config.raw_pixels)
     size = common_size(sides, config.size)
     least = SPLITS if features == "inception" else NEIGHBOUR + 1
     for side in sides:

@@ -19,7 +19,7 @@ from support.cli import say
 from support.errors import reading, require
 from support.files import atomic
 from support.images import Images
-from support.pixels import RAW, SRGB
+from support.pixels import RAW
 from support.pretrained import INCEPTION_SHA256
 
 ADM = "https://openaipublic.blob.core.windows.net/diffusion/jul-2021/ref_batches/imagenet/256"
@@ -51,7 +51,7 @@ class Summary:
 class Side:
     """`stored` moments, `images`, or, for ADM's reference batch, both."""
 
-    def __init__(self, name: str, network: str, raw_pixels: bool, generated: bool = False) -> None:
+    def __init__(self, name: str, network: str, generated: bool = False) -> None:
         self.name = name
         path = Path(name)
         if name in NAMED:
@@ -75,8 +75,7 @@ class Side:
                 require(matched, f"{name} has {mu} but no {sigma} to match it")
         self.images = None
         if has_images or not self.stored:
-            pixels = RAW if raw_pixels else SRGB
-            self.images = Images(path, pixels, samples_first=generated, need_labels=False)
+            self.images = Images(path, samples_first=generated, need_labels=False)
 
     def fixed_size(self) -> int | None:
         """That of the crops which the moments were made from."""
@@ -107,6 +106,7 @@ class Side:
     def save(self, path: Path, summary: Summary, network: str, size: int) -> None:
         arrays: dict[str, Any] = {"features": network, "size": size, "count": summary.count, **summary.kept}
         arrays |= {"square_size": self.square_size() or 0, "classes": json.dumps(self.class_counts())}
+        arrays["pixels"] = self.images.pixels if self.images else ""
         for key, moments in summary.moments.items():
             arrays |= dict(zip(ARRAYS[key], moments, strict=True))
         require(not path.exists(), f"another job has written {path} meanwhile. Choose another --save")
@@ -142,6 +142,18 @@ def common_size(sides: list[Side], asked: int | None) -> int:
         cause = f"the moments are of {made_at}-pixel crops, not {size}"
         require(made_at == size, f"{cause}. Pass --size {made_at}, or save them again at --size {size}")
     return size
+
+
+def read_alike(sides: list[Side], raw_pixels: bool) -> None:
+    """Images are read as the other side's were when its moments were saved, if those record it."""
+    ways = {str(side.stored["pixels"]) for side in sides if "pixels" in side.stored}
+    if raw_pixels:
+        ways.add(RAW)
+    cause = "only one side is read with --raw-pixels"
+    require(len(ways) < 2, f"{cause}. Leave that flag out, or save the moments again with it")
+    for side in sides:
+        if side.images and RAW in ways:
+            side.images.pixels = RAW
 
 
 def compare_classes(generated: Side, real: Side) -> dict[str, Any]:

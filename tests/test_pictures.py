@@ -14,6 +14,7 @@ from torchvision.datasets.folder import pil_loader
 
 import decode
 import encode
+import fid
 from support.cache import Cache, pixel_hashes
 from support.errors import UserError
 from support.pixels import RAW, prepare
@@ -171,6 +172,19 @@ def test_raw_pixels_are_torchvisions_and_the_cache_remembers_it():
     assert call(decode, "--steps", 1, "--width", 32)["held_out"] == 1
     with pytest.raises(UserError, match="made with --raw-pixels"):
         call(encode, *flags)
+
+
+@pytest.mark.slow
+def test_saved_moments_remember_how_their_pixels_were_read():
+    tagged_photos()
+    flags = "--features", "dinov2-s", "--size", 32
+    call(fid, "photos", "--save", "raw.npz", "--raw-pixels", *flags)
+    call(fid, "photos", "--save", "shown.npz", *flags)
+    for sides in (("photos", "raw.npz"), ("raw.npz", "photos"), ("photos", "shown.npz")):
+        assert call(fid, *sides, *flags)["frechet"] < 1e-2
+    for sides in (("raw.npz", "shown.npz"), ("photos", "shown.npz", "--raw-pixels")):
+        with pytest.raises(UserError, match="only one side is read with --raw-pixels"):
+            call(fid, *sides, *flags)
 
 
 @pytest.mark.slow
