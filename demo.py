@@ -65,9 +65,8 @@ def require_no_trial(cache: Path, run: Path, plan: Plan) -> None:
     advice = "Choose another --out"
     if decoder := decoders.first_in(cache):
         steps = read_metadata(decoder).get("steps") or plan.decoder_steps
-        require(
-            steps >= plan.decoder_steps, f"{decoder} has {steps} steps, not {plan.decoder_steps}. {advice}"
-        )
+        cause = f"{decoder} has {steps} steps, not {plan.decoder_steps}"
+        require(steps >= plan.decoder_steps, f"{cause}. {advice}")
     if (run / "run.json").exists():
         steps = checkpoint.read_run(run)[1].get("steps", 0)
         require(steps >= plan.model_steps, f"{run} has {steps} steps, not {plan.model_steps}. {advice}")

@@ -46,7 +46,7 @@ class Config:
     size: int | None = None
     """Both sides get the training crop at this size. Default: the generated images' if square, else 256."""
     raw_pixels: bool = False
-    """Ignore rotation, colour profiles and transparency, as the official loader does. Saved moments keep it."""
+    """Ignore rotation, colour profiles and transparency, as the official loader does."""
     save: Path | None = None
     """Save the first argument's moments as this .npz."""
     batch: int = 32

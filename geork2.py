@@ -52,6 +52,12 @@ class Settings:
             require(valid, f"GeoRK2's {key} must be {kind} from {low} to {high}, not {value}")
         return Settings(**{key: types[key](value) for key, value in options.items()})
 
+    def grid(self, steps: int | None, schedule: str | None) -> tuple[int, str]:
+        """The steps and the schedule, unless they were asked for. The default makes 12 real passes."""
+        steps = steps or 1 + 10 * self.interval
+        enough = steps > 6 * self.interval  # with under 8 real passes, the forecasts overshoot on our grid
+        return steps, schedule or ("logsnr_offset" if enough else "time_shift")
+
 
 def metric_layers(depth: int) -> set[int]:
     return {math.ceil(share * depth - 1e-9) - 1 for share in METRIC_LAYERS}

@@ -1,10 +1,12 @@
 """From noise to pictures: ODE solvers, time grids and guidance (Section 4.3, Appendices D.3 and G).
 
+`main` calls `draw` for each batch. That makes the noise, and `generate` hands it to a solver, whose
+velocity is the network under `guided`.
+
 python sample.py --steps 10 --classes goldfish macaw
 """
 
 import math
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import pairwise
@@ -17,12 +19,12 @@ from torch import Tensor
 
 import flow
 from model import RiT, Shape
-from support import checkpoint, cli, decoders, devices
+from support import checkpoint, cli, devices
 from support.checkpoint import Checkpoint, Spec
 from support.classes import choose_labels
 from support.errors import require, require_at_least
 from support.files import exclusive
-from support.samples import Outputs
+from support.samples import Samples
 
 Velocity = Callable[[Tensor, float], Tensor]  # (z, t) -> dz/dt
 COMPILE_FROM = 512  # pictures; for fewer, compiling takes longer than it saves
@@ -141,7 +143,7 @@ class Settings:
     """Pictures in all. Default: 8 of each class, or one each of 16 classes if there are more.
     Write `--` after torchrun's own flags, or it takes this one for its --numa-binding."""
     steps: int | None = None
-    """Default: 25, or with geork2 what makes 12 passes, which is 11."""
+    """Solver steps. Default: 25, or 11 with geork2."""
     solver: str = "heun"
     """heun, euler, midpoint, adams or geork2."""
     schedule: str | None = None
@@ -167,22 +169,21 @@ class Settings:
     def check(self) -> None:
         require_at_least(1, self, "num", "steps", "batch")
         require_at_least(0, self, "seed", "guidance", "cls_guidance")
-        for name, options in ((self.solver, [*SOLVERS, "geork2"]), (self.grid(), list(SCHEDULES))):
-            require(name in options, f"'{name}' is not one of {', '.join(options)}")
+        solvers = [*SOLVERS, "geork2"]
+        require(self.solver in solvers, f"'{self.solver}' is not one of {', '.join(solvers)}")
+        require(self.solver == "geork2" or not self.geork2, "--geork2 settings need --solver geork2")
+        _, schedule = self.grid()
+        require(schedule in SCHEDULES, f"'{schedule}' is not one of {', '.join(SCHEDULES)}")
         for low, high in (self.interval, self.cls_interval or self.interval):
             require(0 <= low < high <= 1, f"a guidance interval needs 0 <= low < high <= 1, not {low} {high}")
-        require(self.solver == "geork2" or not self.geork2, "--geork2 settings need --solver geork2")
-        require(
-            1 <= self.geork2.get("interval", 1) < math.inf, "GeoRK2's interval must be a whole number from 1"
-        )
 
-    def step_count(self) -> int:
-        return self.steps or (1 + 10 * int(self.geork2.get("interval", 1)) if self.solver == "geork2" else 25)
+    def grid(self) -> tuple[int, str]:
+        """The steps and the schedule: those asked for, or else the solver's own."""
+        if self.solver == "geork2":
+            import geork2
 
-    def grid(self) -> str:
-        # With under 8 real passes, GeoRK2's forecasts overshoot on its own grid.
-        own = self.solver == "geork2" and self.step_count() > 6 * self.geork2.get("interval", 1)
-        return self.schedule or ("logsnr_offset" if own else "time_shift")
+            return geork2.Settings.parse(self.geork2).grid(self.steps, self.schedule)
+        return self.steps or 25, self.schedule or "time_shift"
 
     def scales(self, default: float) -> tuple[Scale, Scale]:
         """For the patches, and for [CLS]."""
@@ -196,22 +197,22 @@ def generate(
     model: RiT, spec: Spec, z: Tensor, y: Tensor, settings: Settings, start: float = 0.0
 ) -> tuple[Tensor, int]:
     """Carry z from time `start` to standardised features. Also returns the network passes a picture."""
-    times = time_grid(settings.grid(), settings.step_count(), spec.shift, start)
+    steps, schedule = settings.grid()
+    times = time_grid(schedule, steps, spec.shift, start)
+    scales = settings.scales(spec.guidance)
     rows = []
 
-    def counted(z: Tensor, t: Tensor, y: Tensor) -> Tensor:
+    def network(z: Tensor, t: Tensor, y: Tensor) -> Tensor:
         rows.append(len(z))
         return model(z, t, y)
-
-    def guide(net: flow.Net) -> Velocity:
-        return guided(net, y, spec, *settings.scales(spec.guidance))
 
     with devices.autocast(z.device, settings.bf16):
         if settings.solver == "geork2":  # it reaches inside the model, so it counts its own passes
             import geork2
 
-            return geork2.solve(model, guide, z, times, settings.geork2)
-        x = SOLVERS[settings.solver](guide(counted), z, times)
+            return geork2.solve(model, lambda net: guided(net, y, spec, *scales), z, times, settings.geork2)
+        velocity = guided(network, y, spec, *scales)
+        x = SOLVERS[settings.solver](velocity, z, times)
     return x, sum(rows) // len(z)
 
 
@@ -252,53 +253,42 @@ class Config(Settings):
     """Default: on with CUDA, where it takes effect from 512 pictures."""
 
 
+def in_effect(config: Config, loaded: Checkpoint, num: int) -> Config:
+    """With every default filled in, as the result names them."""
+    steps, schedule = config.grid()
+    patch_scale, cls_scale = config.scales(loaded.spec.guidance)
+    return replace(
+        config,
+        decoder=config.decoder or loaded.decoder,
+        num=num,
+        steps=steps,
+        schedule=schedule,
+        guidance=patch_scale.strength,
+        cls_guidance=cls_scale.strength,
+        bf16=config.bf16 and devices.has_bf16(loaded.device),
+        compile=config.compile and (loaded.device.type != "cuda" or num >= COMPILE_FROM),
+    )
+
+
 @exclusive("out")
 def main(config: Config) -> dict[str, Any]:
     config.check()
     device = devices.setup()
     name = config.ckpt or checkpoint.newest()
     loaded = checkpoint.load_together(name, config.weights, config.stats).to(device)
-    spec = loaded.spec
-    labels = choose_labels(config.classes, config.num, spec.classes)
-    patch_scale, cls_scale = config.scales(spec.guidance)
-    config = replace(  # the result names every setting as it took effect
-        config,
-        ckpt=name,
-        decoder=config.decoder or loaded.decoder,
-        num=len(labels),
-        steps=config.step_count(),
-        schedule=config.grid(),
-        guidance=patch_scale.strength,
-        cls_guidance=cls_scale.strength,
-        bf16=config.bf16 and devices.has_bf16(device),
-        compile=config.compile and (device.type != "cuda" or len(labels) >= COMPILE_FROM),
-    )
+    labels = choose_labels(config.classes, config.num, loaded.spec.classes)
+    config = in_effect(replace(config, ckpt=name), loaded, len(labels))
     if config.compile:
         loaded.model.compile_blocks()
-    if config.latents and not config.npz:  # then the pictures are optional
-        decoder = decoders.read_optional(config.decoder, spec.encoder, spec.size, "pictures")
-    else:
-        decoder = decoders.read(config.decoder, spec.encoder, spec.size)
-    if decoder:
-        cli.say(f"decoder: {config.decoder or 'the released one'}")
-        decoder.to(device)
 
-    outputs = Outputs(asdict(config), loaded, decoder, labels)
-    start = time.perf_counter()
-    passes = 0
-    with outputs.open():
-        for indices in outputs.rounds(config.batch):
-            x = torch.empty(0)
-            pixels = None
-            if indices:
-                whole = len(indices) == min(config.batch, len(labels))  # a short batch is not worth compiling
-                with torch.compiler.set_stance("default" if whole else "force_eager"):
-                    x, passes = draw(loaded, indices, labels, config)
-                pixels = decoder.pixels(loaded.stats.restore(x)) if decoder else None
-            outputs.add(indices, pixels, x)
-        result = outputs.finish(passes=passes, seconds=round(time.perf_counter() - start, 3))
-    cli.say(f"wrote {len(labels)} samples to {outputs.folder}")
-    return result
+    samples = Samples(asdict(config), loaded, labels)  # which decodes and writes them
+    with samples.open():
+        for indices in samples.rounds(config.batch):
+            whole = len(indices) == min(config.batch, len(labels))  # a short batch is not worth compiling
+            with torch.compiler.set_stance("default" if whole else "force_eager"):
+                x, passes = draw(loaded, indices, labels, config)
+            samples.add(indices, x, passes)
+        return samples.finish()
 
 
 if __name__ == "__main__":

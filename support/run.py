@@ -149,10 +149,8 @@ class Run:
         if self.recorded:
             state.unpack(self.folder / STATE)
             useful = state.step < plan.steps or (state.step == plan.steps and plan.lr == self.recorded["lr"])
-            require(
-                useful,
-                f"{self.folder} is already at step {state.step}. Ask for more, or choose another --out",
-            )
+            advice = "Ask for more, or choose another --out"
+            require(useful, f"{self.folder} is already at step {state.step}. {advice}")
         if state.step < plan.steps:
             memory.require_disk(state.spec.shape, self.config.tune, self.folder)
         if self.config.guidance is not None:

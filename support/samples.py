@@ -6,6 +6,7 @@ A job that was killed goes on from its first missing picture, given its --out, w
 import io
 import json
 import math
+import time
 import zipfile
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from support import decoders
 from support.checkpoint import Checkpoint
 from support.classes import folder_names, synonyms
 from support.cli import progress, say
@@ -78,19 +80,29 @@ def claim_numbered(stack: ExitStack) -> Path:
     return folder
 
 
-class Outputs:
+def read_decoder(settings: dict[str, Any], loaded: Checkpoint) -> Decoder | None:
+    """With --latents alone, the pictures are optional."""
+    which = settings["decoder"], loaded.spec.encoder, loaded.spec.size
+    optional = settings["latents"] and not settings["npz"]
+    decoder = decoders.read_optional(*which, "pictures") if optional else decoders.read(*which)
+    if decoder:
+        say(f"decoder: {settings['decoder'] or 'the released one'}")
+        decoder.to(loaded.device)
+    return decoder
+
+
+class Samples:
     folder: Path
 
-    def __init__(
-        self, settings: dict[str, Any], loaded: Checkpoint, decoder: Decoder | None, labels: list[int]
-    ) -> None:
+    def __init__(self, settings: dict[str, Any], loaded: Checkpoint, labels: list[int]) -> None:
         """`settings` are the script's flags, as they took effect. Writes nothing."""
+        self.decoder = read_decoder(settings, loaded)
+        self.stats = loaded.stats
         self.record: dict[str, Any] = settings | {
             "step": loaded.step,
             "weights_hash": fingerprint([*loaded.model.parameters(), loaded.stats.mean, loaded.stats.var]),
-            "decoder_hash": fingerprint(decoder.parameters()) if decoder else None,
+            "decoder_hash": fingerprint(self.decoder.parameters()) if self.decoder else None,
         }
-        self.pictures = decoder is not None
         self.latent_shape = tuple(loaded.stats.mean.shape)
         self.header = npy_header("<f4", (len(labels), *self.latent_shape))
         self.classes = loaded.spec.classes
@@ -98,6 +110,8 @@ class Outputs:
         self.labels = labels
         self.pool = ThreadPoolExecutor(4)
         self.begun = False
+        self.passes = 0
+        self.started = time.perf_counter()
         self.pending: list[Future[None]] = []
 
     @contextmanager
@@ -123,21 +137,24 @@ class Outputs:
         latents = self.folder / "latents.npy"
         written = latents.stat().st_size if latents.exists() else 0
         for index in range(len(self.labels)):
-            if self.pictures and not self.path(index).exists():
+            if self.decoder and not self.path(index).exists():
                 break
             if self.record["latents"] and written < self.latent_bytes(index + 1):
                 break
         return index
 
     def rounds(self, batch: int) -> Iterator[list[int]]:
-        """This process's pictures, a batch at a time. In the last round it may get none."""
+        """This process's pictures, a batch at a time."""
         indices = range(len(self.labels))
         stride = batch * WORLD
         self.start = on_first(self.first_missing) // stride * stride  # the same batches round the same way
         with progress("sample", len(indices), self.start) as bar:
             for first in indices[self.start :: stride]:
                 everyone = indices[first : first + stride]
-                yield list(everyone[RANK * batch : (RANK + 1) * batch])
+                if mine := list(everyone[RANK * batch : (RANK + 1) * batch]):
+                    yield mine
+                else:  # in the last round, it may only keep the other processes company
+                    self.add([], torch.empty(0), self.passes)
                 bar.update(len(everyone))
 
     def begin(self) -> None:
@@ -151,8 +168,10 @@ class Outputs:
         barrier()
         self.begun = True
 
-    def add(self, indices: list[int], pixels: Tensor | None, latents: Tensor) -> None:
+    def add(self, indices: list[int], latents: Tensor, passes: int) -> None:
         """Called by every process in every round. PNGs are compressed while the next batch is sampled."""
+        self.passes = passes
+        pixels = self.decoder.pixels(self.stats.restore(latents)) if self.decoder and indices else None
         require_held(self.folder)
         if not self.begun:
             self.begin()
@@ -178,17 +197,19 @@ class Outputs:
         for job in self.pending:
             job.result()
 
-    def finish(self, **measured: float) -> dict[str, Any]:
+    def finish(self) -> dict[str, Any]:
         """Returns the job's result."""
         self.wait()
         barrier()
-        result = measured | self.record
+        seconds = round(time.perf_counter() - self.started, 3)
+        result = {"passes": self.passes, "seconds": seconds, **self.record}
         if RANK == 0:
-            if self.pictures:
+            if self.decoder:
                 self.save_grid()
             if self.record["npz"]:
                 self.save_npz()
             write_json(self.folder / "samples.json", {"complete": True, **result})
+        say(f"wrote {len(self.labels)} samples to {self.folder}")
         return result
 
     def save_grid(self) -> None:

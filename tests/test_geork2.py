@@ -18,6 +18,10 @@ def normal(*shape, seed=0):
     return torch.randn(*shape, generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
 
 
+def difference(ours, theirs):
+    return (ours - theirs).norm() / theirs.norm()
+
+
 def generate(indices=(0, 1, 2), solver="geork2", steps=10, guidance=2.0, schedule="time_shift", **options):
     model, y, rows = random_model(), torch.tensor(indices) % 3, []
     model.blocks[0].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
@@ -91,18 +95,18 @@ def test_a_partial_projection_damps_only_what_lies_outside_the_subspace():
 
 
 def test_its_grid_is_even_in_the_offset_log_snr_and_is_its_default_alone():
-    t = torch.tensor(sample.time_grid(sample.Settings(solver="geork2").grid(), 9, 4.9))
+    t = torch.tensor(sample.time_grid(sample.Settings(solver="geork2").grid()[1], 9, 4.9))
     gaps = ((t + 0.01) / (1.5 - t)).log().diff()
     torch.testing.assert_close(gaps, gaps.mean().expand(9), rtol=1e-4, atol=0)
     assert (
-        sample.Settings().grid()
-        == sample.Settings(solver="geork2", schedule="time_shift").grid()
+        sample.Settings().grid()[1]
+        == sample.Settings(solver="geork2", schedule="time_shift").grid()[1]
         == "time_shift"
     )
 
 
 def test_very_few_steps_keep_the_papers_grid():
-    assert [sample.Settings(solver="geork2", steps=steps).grid() for steps in (6, 7)] == [
+    assert [sample.Settings(solver="geork2", steps=steps).grid()[1] for steps in (6, 7)] == [
         "time_shift",
         "logsnr_offset",
     ]
@@ -111,7 +115,7 @@ def test_very_few_steps_keep_the_papers_grid():
 @pytest.mark.parametrize("interval", [1, 2, 5])
 def test_an_interval_alone_does_not_cost_real_passes(interval):
     assert generate(steps=None, schedule=None, guidance=1, interval=interval)[1] == 12
-    assert sample.Settings(solver="geork2", steps=11, geork2={"interval": 2}).grid() == "time_shift"
+    assert sample.Settings(solver="geork2", steps=11, geork2={"interval": 2}).grid()[1] == "time_shift"
 
 
 def test_the_corrector_shrinks_a_repeated_miss():
@@ -180,7 +184,11 @@ def test_the_state_does_not_grow_with_the_steps():
     [{"project": 0}, {"correction": 0.3}, {"damping": 0.5}, {"average": 0}, {"refresh": 1}, {"rollback": 0}],
 )
 def test_every_switch_acts(option):
-    assert not torch.equal(generate(**option)[0], generate()[0])
+    assert difference(generate(**option)[0], generate()[0]) > 1e-4
+
+
+def test_rounding_alone_is_far_below_what_counts_as_acting():
+    assert difference(generate([1])[0][0], generate()[0][1]) < 1e-5
 
 
 @pytest.mark.parametrize("steps", [1, 2])
