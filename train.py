@@ -49,7 +49,7 @@ class Config(cli.Flags):
     # Data and folder
 
     cache: Path = Path("cache")
-    """The features that encode.py wrote."""
+    """The encoded images."""
     out: Path = Path("out/run")
     """The run's folder. If it resumes, omitted flags come from it."""
     init_from: str | None = None
@@ -137,7 +137,7 @@ def update(state: State, batches: list[Batch], lr_share: float, config: Config, 
     for optimizer in state.optimizers:
         for group in optimizer.param_groups:
             group["lr"] = lr_share * group.setdefault("initial_lr", group["lr"])
-        with autocast(state.device, config.bf16):  # for Muon's matrix products
+        with autocast(state.device, config.bf16 and isinstance(optimizer, Muon)):  # for its matrix products
             optimizer.step()
     state.model.zero_grad()
     state.step += 1

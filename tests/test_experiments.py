@@ -26,7 +26,10 @@ import demo
 import geork2
 import sample
 import train
+from model import RiT
+from support.cache import Cache
 from support.checkpoint import Spec
+from support.decoders import ViTDecoder
 from support.errors import UserError
 from support.images import Images
 
@@ -90,18 +93,30 @@ def test_geork2_study(pipeline):
     )
     assert [row["passes"] for row in table("out/geork2/rivals-unguided.md")[:4]] == ["49", "4", "4", "4"]
     assert len(table("out/geork2/forms-guided.md")) == len(geork2_study.FORMS)
+
+
+def test_geork2s_cost_is_the_time_outside_the_blocks(monkeypatch):
+    """On this clock, a pass through the blocks takes 4 seconds, and the head 1."""
+    model, spec = common.synthetic("nano", 2, torch.device("cpu"))
+    ticks = []
+    model.blocks[1].register_forward_hook(lambda *_: ticks.append(4))
+    model.patch_out.register_forward_hook(lambda *_: ticks.append(1))
+    monkeypatch.setattr(geork2_study, "clock", lambda: sum(ticks))
+    monkeypatch.setattr(geork2_study, "synthetic", lambda *_: (model, spec))
     call(geork2_study, "--cost-of", "nano")
-    assert all(float(row["the rest"][:-1]) > 0 for row in table("out/geork2/cost-nano.md"))
+    rows = table("out/geork2/cost-nano.md")
+    # 11 steps have 22 stages, of which 12 are real. One more runs the blocks when guidance begins.
+    assert [(row["blocks"], row["the rest"]) for row in rows] == [("52.000 s", f"{22 / 52:.1%}")] * 2
 
 
 def test_every_form_of_the_geometry_acts_in_its_own_way():
-    model, ends = random_model(), set()
+    model, ends = random_model(), []
     spec, z = Spec(model.shape, [], "", 64, 4.9), sample.initial_noise([0], model.shape, 0)
     for options, parts in [({}, {}), *geork2_study.FORMS.values()]:
         settings = sample.Settings(solver="geork2", geork2=options | {"rank": 8}, guidance=1, bf16=False)
         with patch.dict(vars(geork2), parts):
-            ends.add(sample.generate(model, spec, z, torch.tensor([0]), settings)[0].numpy().tobytes())
-    assert len(ends) == 1 + len(geork2_study.FORMS)
+            ends.append(sample.generate(model, spec, z, torch.tensor([0]), settings)[0].flatten())
+    assert torch.pdist(torch.stack(ends)).min() > 3e-4 * ends[0].norm()  # rounding is a hundredth of that
 
 
 def test_the_appendix_is_measured_at_equal_passes(pipeline, monkeypatch):
@@ -109,10 +124,18 @@ def test_the_appendix_is_measured_at_equal_passes(pipeline, monkeypatch):
     flags = "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2, "--passes", 4
     out = call(geork2_paper, *flags)["out"]
     assert len(table(out / "ablation.md")[0]) == 5 and (out / "paths.png").is_file()
-    assert table(out / "spectrum.md")[0]["energy in the top 64"] == "100.0%"  # of four patches
     sampler = common.Sampler(str(pipeline / "run"))
     variants = [replace(geork2_paper.variant({}, interval, 6), guidance=1) for interval in (1, 2, 3, 5)]
     assert [sampler.draw(variant, 1)[1] for variant in variants] == [6] * 4
+
+
+def test_the_spectrum_is_the_share_of_variance_in_the_top_directions():
+    tokens = np.random.default_rng(0).normal(size=(200, 128)) * 0.99 ** np.arange(128) + 3
+    variances = np.linalg.svd(tokens - tokens.mean(axis=0), compute_uv=False) ** 2
+    blocks = torch.from_numpy(tokens).expand(4, 1, 1, -1, -1)
+    row = geork2_paper.spectrum(random_model(width=128), blocks)[0]
+    for rank in (64, 7):  # 7 of 128 is the paper's 64 of 1152
+        assert row[f"energy in the top {rank}"] == f"{variances[:rank].sum() / variances.sum():.1%}"
 
 
 def test_attention_maps_are_the_weights_that_the_model_uses(monkeypatch):
@@ -142,11 +165,29 @@ def test_the_benchmark_counts_operations_as_torch_does():
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs(monkeypatch):
+def test_the_benchmark_runs():
     tiny = "--train-model", "nano", "--sample-model", "nano", "--grid", 2, "--repeats", 1
     rows = launch("experiments/bench.py", *tiny, "--only", "picture, Heun")["rows"]
     assert [row["passes"] for row in rows] == ["98", "81"]
+
+
+@pytest.mark.parametrize(
+    "name, owner, method",
+    [
+        ("train", RiT, "head"),
+        ("forward", RiT, "head"),
+        ("reader", Cache, "read"),
+        ("decoder", ViTDecoder, "forward"),
+        ("picture, GeoRK2", ViTDecoder, "forward"),
+    ],
+)
+def test_the_benchmark_counts_the_images_that_it_timed(name, owner, method, monkeypatch):
+    """On this clock, each image that is really processed takes half a second."""
+    images, work = [], getattr(owner, method)
+    monkeypatch.setattr(
+        owner, method, lambda self, x, *a, **k: images.append(len(x)) or work(self, x, *a, **k)
+    )
+    monkeypatch.setattr(bench, "clock", lambda: sum(images) / 2)
     monkeypatch.setattr(bench, "matmul_rate", lambda device, bf16: 1e9)
     config = bench.Config(train_model="nano", sample_model="nano", grid=2, repeats=1)
-    for name in ("train", "forward", "reader", "decoder", "picture, GeoRK2"):
-        assert float(bench.run_case(name, bench.CASES[name][1][0], config)["images/s"]) > 0
+    assert bench.run_case(name, bench.CASES[name][1][0], config)["images/s"] == "2"

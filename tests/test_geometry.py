@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import scipy.stats
 from helpers import call, contents, launch, make_photos
+from PIL import Image
 from scipy.spatial.distance import cdist
 
 import geometry
@@ -63,10 +64,19 @@ def test_the_script_measures_each_space_and_interpolates(pipeline, capsys):
         geometry, "--images", pipeline / "photos", "--spaces", "pixel", "sd-vae", "dinov2-s", *flags
     )
     pixels = Images(pipeline / "photos").read(range(24), 32)[1]
-    for space, x in (("pixel", pixels / 127.5 - 1), ("dinov2-s", Encoder("dinov2-s", 32)(pixels)[:, 1:])):
+    from diffusers import AutoencoderKL, image_processor  # slow to import
+
+    vae = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse", low_cpu_mem_usage=False)
+    prepared = image_processor.VaeImageProcessor().preprocess(list(map(Image.fromarray, pixels.numpy())))
+    spaces = {
+        "pixel": pixels / 127.5 - 1,
+        "sd-vae": 0.18215 * vae.encode(prepared).latent_dist.mode().detach(),
+        "dinov2-s": Encoder("dinov2-s", 32)(pixels)[:, 1:],
+    }
+    for space, x in spaces.items():
         expected = geometry.measure(x.flatten(1).numpy(), 8)
         assert result[space]["condition"] == pytest.approx(expected["condition"], rel=1e-3)
-    assert 1 < result["sd-vae"]["effective_rank"] < 8 and "pixel, paper" in capsys.readouterr().out
+    assert "pixel, paper" in capsys.readouterr().out
     assert all(Path(f"out/geometry/figure{n}.png").is_file() for n in (1, 2, 3))
     curves = json.loads(Path("out/geometry/geometry.json").read_text())["interpolation"]["curves"]
     assert len(curves["cosine"]) == 11

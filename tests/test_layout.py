@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,8 @@ from pathlib import Path
 import hatchling.build
 import pytest
 from helpers import ROOT, copy_checkout, launch
+
+import support
 
 USER = """
 import sys
@@ -44,6 +47,30 @@ def imports(path):
 def test_support_imports_no_script_and_the_model_nothing():
     assert set().union(*map(imports, ROOT.glob("support/*.py"))) == {"support", "model", "flow"}
     assert imports(ROOT / "model.py") == imports(ROOT / "flow.py") == set()
+
+
+def support_imports(path):
+    found = set()
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("support"):
+            module = node.module.removeprefix("support").removeprefix(".")
+            found |= {module} if module else {alias.name for alias in node.names}
+    return found
+
+
+def test_training_needs_few_support_modules_and_no_image_reader():
+    assert len(support_imports(ROOT / "train.py")) <= 12
+    reached = set()
+    waiting = support_imports(ROOT / "train.py") | support_imports(ROOT / "sample.py")
+    while waiting:
+        reached |= waiting
+        waiting = set().union(*(support_imports(ROOT / f"support/{name}.py") for name in waiting)) - reached
+    assert "copies" in reached and not reached & {"images", "pixels", "folders", "arrays", "hf_datasets"}
+
+
+def test_supports_index_names_every_file():
+    listed = re.findall(r"\w+", " ".join(re.findall(r"(?m)^\w+  +(.*)", support.__doc__)))
+    assert sorted(listed) == sorted(path.stem for path in ROOT.glob("support/[!_]*.py"))
 
 
 @pytest.mark.slow
