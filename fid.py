@@ -145,7 +145,7 @@ def extractor(name: str, size: int, weights: Path | None, device: torch.device) 
 @torch.no_grad()
 def measure(images: Images, extract: Extractor, size: int, batch: int, keep: int) -> Summary:
     """Each process takes a consecutive share. Memory is bounded by `keep`, whatever the number of images."""
-    mine = np.array_split(np.arange(len(images)), WORLD)[RANK]
+    mine = np.array_split(np.arange(len(images)), WORLD)[RANK].tolist()
     wanted = torch.zeros(len(images), dtype=torch.bool)
     wanted[spread(len(images), keep)] = True
     probe = extract(torch.zeros(1, size, size, 3, dtype=torch.uint8))  # a process may get no image at all

@@ -43,7 +43,7 @@ class Checkout(SourceLoader):
             return None
         folders = list[str]() if name in ("nanorit", "nanorit.support") else None  # a list makes it a package
         file = self.get_filename(name)
-        return spec_from_file_location(name, file, loader=self, submodule_search_locations=folders)
+        return spec_from_file_location(name, file, loader=self, submodule_search_locations=folders)  # type: ignore[arg-type]
 
 
 def install(root: str) -> None:

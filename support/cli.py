@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Any, NoReturn, Self
 
 import tyro
 from tqdm import tqdm
@@ -16,8 +16,6 @@ from tqdm import tqdm
 from support import devices
 from support.devices import RANK
 from support.errors import UserError
-
-T = TypeVar("T")
 
 
 class Flags:
@@ -29,7 +27,7 @@ class Flags:
         return name in self.typed or getattr(self, name) != getattr(type(self), name, None)
 
 
-def parse(config_type: type[T], args: Sequence[str], **options: Any) -> T:
+def parse[T](config_type: type[T], args: Sequence[str], **options: Any) -> T:
     config = tyro.cli(config_type, args=args, **options)
     if isinstance(config, Flags):
         names = (re.sub("^--(no[-_])?|=.*", "", word) for word in args if word.startswith("--"))
@@ -37,7 +35,7 @@ def parse(config_type: type[T], args: Sequence[str], **options: Any) -> T:
     return config
 
 
-def run(main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: str = "--batch") -> None:
+def run[T](main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: str = "--batch") -> None:
     """Parse the flags, call `main`, and print its result. `smaller` is what to lower if memory runs out."""
     if hasattr(config_type, "micro_batch"):
         smaller = "--micro-batch, or pass --checkpoint-activations"

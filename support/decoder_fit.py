@@ -66,7 +66,7 @@ class Pairs:
         rng = np.random.default_rng(step)
         chosen = rng.choice(np.flatnonzero(~np.isin(self.rows, self.held_rows)), self.batch)
         mirrored = bool(rng.integers(self.cache.views))
-        target = self.pixels[chosen].permute(0, 3, 1, 2) / 255
+        target = self.pixels[chosen.tolist()].permute(0, 3, 1, 2) / 255
         return self.cache.read(self.rows[chosen], mirrored).float(), target.flip(3) if mirrored else target
 
     def held_out(self, most: int = 256) -> tuple[Tensor, Tensor]:

@@ -12,7 +12,7 @@ from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,8 +21,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from support.errors import UserError, require
 
-T = TypeVar("T")
-R = TypeVar("R")
 RANK = int(os.environ.get("RANK", 0))  # both are set by torchrun
 WORLD = int(os.environ.get("WORLD_SIZE", 1))
 
@@ -51,7 +49,7 @@ def barrier() -> None:
     total(torch.zeros(1))
 
 
-def gather(value: T) -> list[T]:
+def gather[T](value: T) -> list[T]:
     """Every process's value, in rank order."""
     values = [value] * WORLD
     if WORLD > 1:
@@ -59,7 +57,7 @@ def gather(value: T) -> list[T]:
     return values
 
 
-def on_first(work: Callable[[], T]) -> T:
+def on_first[T](work: Callable[[], T]) -> T:
     """Do it in the first process alone. All get its result, or its refusal."""
     outcome: Any = None
     try:
@@ -72,7 +70,7 @@ def on_first(work: Callable[[], T]) -> T:
     return outcome
 
 
-def prefetch(function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
+def prefetch[T, R](function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
     """`map`, in order, with threads working a bounded distance ahead of the consumer."""
     with ThreadPoolExecutor(threads) as pool:
         pending: deque[Future[R]] = deque()

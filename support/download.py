@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 from filelock import FileLock
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
+from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
 from tqdm import tqdm
 
 from support.cli import STDERR, say
@@ -28,6 +28,7 @@ def from_hub(repo: str, name: str, size: str, advice: str = COPY_CACHE) -> Path:
         return cached
     what = f"{name} ({size}) from https://huggingface.co/{repo}"
     say(f"downloading {what}")
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 10**6)  # more overflows httpx2's timer
     try:
         return Path(hf_hub_download(repo, name))
     except Exception as error:  # the hub client raises its own errors and those of its HTTP library
@@ -55,6 +56,11 @@ def fetch(url: str, size: str, advice: str, path: Path) -> None:
             require(not response.length, f"the download of {url} was cut short. Try again")
     except (OSError, HTTPException) as error:
         raise UserError(f"could not download {url} ({size}): {error}. {advice}") from error
+
+
+def sha256(path: Path) -> str:
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def verify(path: Path, checksum: str, name: str) -> None:

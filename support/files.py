@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
@@ -22,8 +22,7 @@ from support import devices
 from support.devices import on_first
 from support.errors import UserError, reading, require
 
-Config = TypeVar("Config")
-Main = Callable[[Config], dict[str, Any]]
+type Main[Config] = Callable[[Config], dict[str, Any]]
 LOCK = ".lock"
 HELD: list[tuple[Path, os.stat_result]] = []  # each folder that this process has locked, and its lock file
 RECORDS = {  # a file of ours: a key that it always has, and the pictures that lie beside it
@@ -160,7 +159,7 @@ def locked_for_all(folder: Path | None) -> Iterator[None]:
         yield
 
 
-def exclusive(flag: str) -> Callable[[Main[Config]], Main[Config]]:
+def exclusive[Config](flag: str) -> Callable[[Main[Config]], Main[Config]]:
     """Make a script's `main` hold the folder that this flag names."""
 
     def decorate(main: Main[Config]) -> Main[Config]:

@@ -71,8 +71,8 @@ class Inert:
 
 def unpickle(path: Path, mmap: bool = True) -> Any:
     """Tensors and plain data only. Mapped, so a tensor that nobody uses is never read."""
-    listable = zipfile.is_zipfile(path)  # torch's older format is not
-    asked = torch.serialization.get_unsafe_globals_in_checkpoint(path) if listable else []
+    require(zipfile.is_zipfile(path), f"cannot read {path}: it is not a whole file from torch 1.6 or later")
+    asked = torch.serialization.get_unsafe_globals_in_checkpoint(path)
     stand_ins = dict.fromkeys(asked, Inert) | {"argparse.Namespace": argparse.Namespace}
     try:
         with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):

@@ -22,7 +22,7 @@ from support.files import fingerprint
 Extractor = Callable[[Tensor], dict[str, Tensor]]
 FIDELITY = "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0"
 INCEPTION_URL = f"{FIDELITY}/weights-inception-2015-12-05-6726825d.pth"
-INCEPTION_SHA256 = "6726825d"
+INCEPTION_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 PUBLISHED_ENCODERS = {"7dab8dcb", "b640e0ba"}  # the fingerprints of DINOv2-S and DINOv2-B
 FD_DINOV2 = "vit_large_patch14_dinov2.lvd142m"
 VAE = "stabilityai/sd-vae-ft-mse"
@@ -109,9 +109,11 @@ def inception(weights: Path | None, device: torch.device) -> Extractor:
     advice = "Get the file elsewhere and pass --weights PATH, or score with --features dinov2-b"
     weights = weights or download.from_url(INCEPTION_URL, "96 MB", advice, INCEPTION_SHA256)
     with reading(weights, "Inception weights"):
-        clean = io.BytesIO()  # torch-fidelity would run any code in the file, so it gets just the tensors
-        torch.save(official.unpickle(weights, mmap=False), clean)
-        clean.seek(0)
+        # torch-fidelity would run any code in the file. So of an unknown one, it gets just the tensors.
+        clean = io.BytesIO(weights.read_bytes())
+        if download.sha256(weights) != INCEPTION_SHA256:
+            torch.save(official.unpickle(weights, mmap=False), clean := io.BytesIO())
+            clean.seek(0)
         net = FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"], clean)
     for unit in [module for module in net.eval().modules() if hasattr(module, "bn")]:
         unit.conv = torch.nn.utils.fuse_conv_bn_eval(unit.conv, unit.bn)  # the same result, in one pass

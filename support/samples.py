@@ -217,7 +217,7 @@ class Samples:
         rows = []
         for y in classes:
             shown = np.flatnonzero(np.equal(self.labels, y))[: GRID_ROWS // len(classes) * GRID_COLUMNS]
-            pixels = torch.from_numpy(np.stack([self.read(index) for index in shown]))
+            pixels = torch.from_numpy(np.stack([self.read(index) for index in shown.tolist()]))
             rows += [(synonyms(self.classes[y])[0], row) for row in pixels.split(GRID_COLUMNS)]
         save_sheet(self.folder / "grid.png", rows)
 
@@ -227,7 +227,7 @@ class Samples:
         with atomic(self.folder / "samples.npz") as scratch, zipfile.ZipFile(scratch, "w") as archive:
             with archive.open("arr_0.npy", "w", force_zip64=True) as file:
                 file.write(npy_header("|u1", (len(order), *self.read(0).shape)))
-                file.writelines(self.read(index).tobytes() for index in order)
+                file.writelines(self.read(index).tobytes() for index in order.tolist())
             with archive.open("arr_1.npy", "w") as file:
                 np.save(file, np.array(self.labels)[order])
             with archive.open("classes.npy", "w") as file:

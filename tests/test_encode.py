@@ -10,11 +10,11 @@ import pytest
 import timm
 import torch
 from helpers import call, contents, interrupt, launch, make_photos, picture, random_vit, write_cache
-from huggingface_hub import hf_hub_download
 
 import decode
 import encode
 import train
+from support import download
 from support.cache import Cache
 from support.errors import UserError
 from support.images import Images
@@ -139,7 +139,7 @@ def test_an_unsuitable_encoder_is_refused(name, cause, monkeypatch):
 def test_other_encoder_weights_never_pass_for_the_published_ones():
     flags = "--images", make_photos(Path("photos"), {"a": 2}), "--size", 16
     call(encode, *flags)
-    published = hf_hub_download(f"timm/{encode.ENCODERS['dinov2-s']}", "model.safetensors")
+    published = download.from_hub(f"timm/{encode.ENCODERS['dinov2-s']}", "model.safetensors", "")
     assert call(encode, *flags, "--weights", shutil.copy(published, "copy.safetensors"))["images"] == 2
     other = random_vit(encode.ENCODERS["dinov2-s"])[1]
     with pytest.raises(UserError, match="encoder dinov2-s, not dinov2-s with weights"):

@@ -1,3 +1,4 @@
+import hashlib
 from pathlib import Path
 
 import numpy as np
@@ -174,6 +175,8 @@ def test_the_inception_path_on_random_weights(pipeline, monkeypatch):
         if name.endswith(("running_mean", "running_var", "bn.bias")):
             values.add_(0.1 * torch.rand_like(values))
     torch.save(net.state_dict(), "weights.pth", _use_new_zipfile_serialization=False)
+    published = hashlib.sha256(Path("weights.pth").read_bytes()).hexdigest()
+    monkeypatch.setattr(pretrained, "INCEPTION_SHA256", published)
     monkeypatch.setattr(
         download, "from_url", lambda url, *_: Path("adm.npz" if "VIRTUAL" in url else "weights.pth")
     )
@@ -191,6 +194,9 @@ def test_the_inception_path_on_random_weights(pipeline, monkeypatch):
     assert result["sfid"] == pytest.approx(4 * 2023, rel=1e-4)
     assert result["inception_score"] == pytest.approx(isc_features_to_metric(logits)["inception_score_mean"])
     assert (result["precision"], result["recall"]) == precision_recall(pool, real)
+    torch.save(net.state_dict(), "other.pth")
+    other = pretrained.inception(Path("other.pth"), torch.device("cpu"))
+    torch.testing.assert_close(other(cats[:1])["pool"], pool[:1], atol=1e-3, rtol=1e-3)
 
 
 def test_samples_are_never_enlarged_to_meet_sharper_images(pipeline):

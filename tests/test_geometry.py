@@ -66,7 +66,9 @@ def test_the_script_measures_each_space_and_interpolates(pipeline, capsys):
     pixels = Images(pipeline / "photos").read(range(24), 32)[1]
     from diffusers import AutoencoderKL, image_processor  # slow to import
 
-    vae = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-mse", low_cpu_mem_usage=False)
+    vae = AutoencoderKL.from_pretrained(
+        "stabilityai/sd-vae-ft-mse", local_files_only=True, low_cpu_mem_usage=False
+    )
     prepared = image_processor.VaeImageProcessor().preprocess(list(map(Image.fromarray, pixels.numpy())))
     spaces = {
         "pixel": pixels / 127.5 - 1,
