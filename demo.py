@@ -63,7 +63,7 @@ def plan_for(images: Images) -> Plan:
 def require_no_trial(cache: Path, run: Path, plan: Plan) -> None:
     """The demo keeps what it finds, so a quick trial with --steps must not pass for the real thing."""
     advice = "Choose another --out"
-    if decoder := decoders.first_in(cache):
+    for decoder in filter(None, map(decoders.first_in, (cache, run))):
         steps = read_metadata(decoder).get("steps") or plan.decoder_steps
         cause = f"{decoder} has {steps} steps, not {plan.decoder_steps}"
         require(steps >= plan.decoder_steps, f"{cause}. {advice}")

@@ -246,7 +246,7 @@ def main(config: Config) -> dict[str, Any]:
     known = ["pixel", "sd-vae", *ENCODERS]
     require(config.spaces and set(config.spaces) <= set(known), f"--spaces takes some of {', '.join(known)}")
     require(devices.WORLD == 1, "geometry.py runs in one process: start it without torchrun")
-    require(is_vacant(config.out), f"{config.out} holds other files. Choose another --out")
+    require(is_vacant(config.out), f"{config.out} already holds files. Choose another --out")
     device = devices.setup()
     images = Images(config.images)
     chosen = np.sort(np.random.default_rng(0).permutation(len(images))[: config.num])

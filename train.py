@@ -298,7 +298,7 @@ def main(config: Config) -> dict[str, Any]:
             monitor.preview(step)
             if run.stopping:
                 break
-        return monitor.finish()
+        return monitor.finish()  # or, if a signal stopped the run, exit with its status
 
 
 if __name__ == "__main__":

@@ -32,7 +32,6 @@ from support.files import exclusive
 from support.images import Images
 
 BASELINE = "baseline"
-LEAST_HELD_OUT = 4
 MOST_HELD_OUT = 500
 NOT_RUN = {"encode.py", "decode.py", "demo.py", "fid.py", "geometry.py", "nanorit.py"}
 PROBE_STEPS = 40
@@ -72,11 +71,13 @@ def held_out_pixels(cache: Cache, count: int) -> Tensor:
     """The images that `train.py --held-out count` never trains on."""
     advice = "Pass other real images as --reference"
     rows = batches.split(cache, count).held_out
-    require(len(rows) >= LEAST_HELD_OUT, f"{cache.folder} has too few images to hold some out. {advice}")
+    require(
+        len(rows) >= batches.LEAST_HELD_OUT, f"{cache.folder} has too few images to hold some out. {advice}"
+    )
     try:
         images = Images.of_cache(cache.info)
     except UserError as error:
-        raise UserError(f"{error}. Put the cache's images back. Or: {advice.lower()}") from error
+        raise UserError(f"{error}. Repeat encode.py where they are now. Or: {advice.lower()}") from error
     encoded = np.delete(np.arange(len(images)), images.indices_of(cache.info["skipped"]))
     found, pixels = cache.find(images.read(encoded[rows[rows < len(encoded)]], cache.size)[1])
     pixels = pixels[np.isin(cache.hashes[found], cache.hashes[rows]).tolist()]
@@ -131,6 +132,8 @@ def trials_of(
     decodable = decoder.exists() or (cache.encoder, cache.size) in official.DECODERS
     require(decodable, f"{decoder} does not exist. Fit it with decode.py --cache {cache.folder}")
 
+    if decoder.exists():  # a baseline that was kept may own an earlier one
+        sampling += ["--decoder", str(decoder.resolve())]
     training += ["--cache", str(asked.cache.resolve())]
     if not asked.epochs:
         steps = steps or asked.steps or config.steps

@@ -21,6 +21,7 @@ from support.devices import RANK, WORLD, prefetch
 from support.files import read_tensors, write_tensors
 
 HOLD_OUT_EVERY = 50
+LEAST_HELD_OUT = 4  # fewer would measure nothing
 MOST_HELD_OUT = 256
 SPLIT_ARRAYS = ("training", "held_out", "seen", "unseen")
 
@@ -47,8 +48,8 @@ def spread(count: int, most: int) -> np.ndarray:
 
 
 def spare(images: int) -> int:
-    """How many a set should hold out at least: a tenth, up to 32. Fewer than 4 would measure nothing."""
-    return min(images // 10, 32) if images >= 40 else 0
+    """How many a set should hold out at least: a tenth, up to 32."""
+    return min(images // 10, 32) if images >= 10 * LEAST_HELD_OUT else 0
 
 
 @dataclass
@@ -93,9 +94,10 @@ def split(
         chosen = candidates[spread(len(candidates), wanted)]
     out = np.isin(np.arange(len(order)), chosen)
     if source:
+        out |= np.isin(hashes, source.unseen) & (place > 0)
         if least is None:  # those that were asked for stay out, since compare.py judges by them
             out &= ~np.isin(hashes, source.seen)
-        out |= np.isin(hashes, source.unseen) & (place > 0)
+            out &= out.sum() >= LEAST_HELD_OUT
     seen = np.union1d(hashes[~out], source.seen if source else hashes[:0])
     unseen = out & ~np.isin(hashes, seen)  # a set may hold a photo twice
     return Split(cache.info["id"], cache.stats, np.sort(order[~out]), order[unseen], seen, hashes[unseen])

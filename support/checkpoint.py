@@ -129,12 +129,19 @@ def split_of(folder: Path, cache: Cache | None = None) -> Split | None:
     if (folder / SPLIT).exists():
         return Split.load(folder / SPLIT)
     training = read_run(owner(folder))[1]
-    cache = cache or find_cache(training)
+    recorded = find_cache(training)
+    cache = cache or recorded
     if not cache or not len(rows := cache.rows_of(training["cache_id"])):
         return None
     split = batches.split(cache, training.get("least_held_out", 0), rows=rows)
     if len(rows) == len(cache) and training["standardize"] and not training["init_from"]:
         split.stats = load_stats(folder)  # which were the cache's when it began
+    elif recorded and len(recorded) == len(cache):
+        split.stats = recorded.stats
+    source = Path(training["init_from"] or folder)
+    is_other_run = is_ours(source / "run.json") and not owner(source).samefile(owner(folder))
+    if is_other_run and (older := split_of(source)):
+        split.seen = np.union1d(split.seen, older.seen)
     return split
 
 
@@ -187,7 +194,7 @@ def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoi
         return load_official(path, weights, stats)
     require(stats is None, "--stats is for official checkpoints. A run holds its own statistics")
     spec, training = read_run(path)
-    require((path / STATE).exists(), f"{path} has not saved any weights yet")
+    require((path / STATE).exists(), f"{path} has no {STATE}: it has not saved yet, or that was moved")
     with reading(path / STATE, "this run's weights"):
         tensors, record = read_tensors(path / STATE, f"{weights}.")
         require(tensors, f"{path} holds no {weights} weights. A run that was saved for sampling has only ema")
@@ -195,7 +202,10 @@ def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoi
             tensors = read_tensors(path / STATE, "ema.")[0] | tensors
         model = RiT.from_weights(spec.shape, tensors)
         step = record["step"]
-    return Checkpoint(model, spec, load_stats(path), decoder_of(path), step, split_of(path))
+    loaded = Checkpoint(model, spec, load_stats(path), decoder_of(path), step)
+    with suppress(UserError):  # sampling can do without it
+        loaded.split = split_of(path)
+    return loaded
 
 
 def load_together(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoint:

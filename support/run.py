@@ -164,12 +164,13 @@ class Run:
         if RANK == 0:
             if not self.recorded:
                 write_json(self.folder / UNSAVED, asdict(self.config))
+                (self.folder / decoders.FILE).unlink(missing_ok=True)  # of an attempt that never saved
             # A resume's new rate or length waits for its first save: one that blows up must not be kept.
             if state.step in (0, plan.steps):
                 checkpoint.write_run(self.folder, self.averaged(), self.training)
             if self.decoder:
                 say(f"decoder: {path or 'the released one'}")
-                if path and path != self.folder / decoders.FILE:
+                if path and not (self.recorded and path == self.folder / decoders.FILE):
                     self.decoder.save(self.folder / decoders.FILE, state.spec.encoder)
         self.looping.enter_context(self.stop)  # from here on, a signal makes the step `due`
         self.looping.enter_context(self.saver)
@@ -184,7 +185,7 @@ class Run:
             **self.recorded,
             **asdict(self.config),
             **asdict(self.plan),
-            **(self.state.start.flags() if self.config.init_from else {}),
+            **(self.state.start.flags() if self.config.init_from and not self.recorded else {}),
             "cache_id": cache.info["id"],
             "cache_folder": cache.folder.resolve(),
             "least_held_out": self.recorded.get("least_held_out", 0) if self.recorded else least,
@@ -215,7 +216,7 @@ class Run:
     def save(self, step: int) -> None:
         if RANK == 0:
             self.wait()
-            if self.recorded and not self.saving:
+            if self.recorded and self.saving is None:  # a resume's first save
                 checkpoint.write_run(self.folder, self.averaged(), self.training)
             if self.keeps(step):
                 own = self.decoder if decoders.first_in(self.folder) else None
@@ -249,8 +250,7 @@ def with_omitted_flags(config: Any, recorded: dict[str, Any]) -> Any:
         if field.name in recorded and field.name not in NOT_SUPPLIED and not config.gave(field.name):
             value = recorded[field.name]
             supplied[field.name] = Path(value) if value and "Path" in str(field.type) else value
-    if config.epochs:
-        supplied.pop("steps", None)
+    supplied["steps"] = recorded["steps"] if config.steps is None and config.epochs is None else config.steps
     if "cache" in supplied and (found := checkpoint.find_cache(recorded)):
         supplied["cache"] = found.folder
     return replace(config, **supplied)
@@ -277,7 +277,7 @@ def require_same_start(config: Any) -> None:
     """A run that was stopped before its first save starts again by the same command, and by no other."""
     folder = config.out
     advice = "delete that folder, or choose another --out"
-    require((folder / UNSAVED).exists(), f"{folder} has no {STATE}. Put it back, {advice}")
+    require((folder / UNSAVED).exists(), f"{folder} has no {STATE}. Put it back if it was moved, {advice}")
     with reading(folder / UNSAVED, "a run's flags"):
         changed = changes(config, MACHINE, json.loads((folder / UNSAVED).read_text()))
     require(not changed, f"{folder} never saved, and was begun with {changed}. Match that, {advice}")

@@ -11,6 +11,7 @@ import torch
 import trials
 from helpers import call, commit_checkout, make_photos
 
+import decode
 import encode
 import sample
 import train
@@ -111,6 +112,14 @@ def test_no_score_outlives_its_judge_and_a_change_that_does_nothing_is_named(tin
     assert after["variants"]["idle"]["identical"] and "did not act" in Path(
         "out/compare/compare.md"
     ).read_text("utf-8")
+
+
+def test_a_kept_baseline_is_judged_through_the_same_decoder_as_a_new_variant(tiny, pipeline, launched):
+    shutil.copytree(pipeline / "cache", "cache")
+    flags = *tiny, "--cache", "cache", "--seeds", 1, "--variants"
+    call(compare, *flags, "idle=")
+    call(decode, "--steps", 1, "--width", 32, "--overwrite")
+    assert call(compare, *flags, "same=--save-every 9")["variants"]["same"]["identical"]
 
 
 def test_a_variant_that_diverges_is_worse(tiny, launched, monkeypatch):

@@ -62,7 +62,10 @@ def test_a_trial_never_passes_for_the_demo_and_a_users_own_fit_stays():
         call(demo, "--images", "few.npz")
     fitted = call(decode, "--cache", "out/demo/cache", "--steps", 3, "--width", 32, "--overwrite")["decoder"]
     own = fitted.read_bytes()
-    with pytest.raises(UserError, match="run has 1 steps, not 2"):  # and it still has the trial's decoder
+    with pytest.raises(UserError, match="run/decoder.safetensors has 1 steps, not 2"):
+        call(demo, "--images", "few.npz", "--steps", 2)
+    Path("out/demo/run/decoder.safetensors").unlink()
+    with pytest.raises(UserError, match="run has 1 steps, not 2"):
         call(demo, "--images", "few.npz", "--steps", 2)
     shutil.rmtree("out/demo/run")
     call(demo, "--images", "few.npz", "--steps", 2)

@@ -7,15 +7,16 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import call, contents, make_photos, write_cache
+from helpers import TINY_DECODER, TINY_ENCODER, call, contents, make_photos, write_cache
 
 import decode
 import encode
+import flow
 import nanorit
 import train
-from support import checkpoint
+from support import checkpoint, decoders
 from support.batches import Batches
-from support.cache import Cache
+from support.cache import Cache, save_stats
 from support.checkpoint import STATE
 from support.errors import UserError
 from support.monitor import FixedLoss
@@ -59,6 +60,17 @@ def test_only_the_same_command_starts_a_run_that_never_saved(cache, at_call):
     refused("never saved.*lr None, not 0.1", *flags, "--lr", 0.1)
     assert call(train, *flags) == whole | {"out": Path("out/run")}
     assert contents(Path("out/run")).keys() == contents(Path("whole")).keys()
+
+
+def test_a_restart_keeps_no_decoder_from_the_attempt_that_died(cache, at_call):
+    decoders.read(TINY_DECODER, TINY_ENCODER, 64).save(cache / decoders.FILE, TINY_ENCODER)
+    at_call(train, "update", 1, die)
+    with pytest.raises(KeyboardInterrupt):
+        call(train, *NANO, "--steps", 1)
+    (cache / decoders.FILE).unlink()
+    call(train, *NANO, "--steps", 1)
+    assert checkpoint.load("out/run").decoder is None
+    assert call(train, "--steps", None)["step"] == 1
 
 
 def test_the_advice_after_an_early_blow_up_works(cache):
@@ -144,6 +156,26 @@ def test_adding_photos_validates_only_on_images_that_no_ancestor_trained_on(watc
         assert held < validated and not validated & seen and trained | validated == set(cache.hashes)
         start, held = name, validated
     assert watched("--out", "c", "--epochs", 3) == (trained, validated)
+
+
+def test_runs_that_stored_no_split_are_traced_through_their_caches(watched):
+    growing_cache("first", 100)
+    seen, _ = watched("--model", "nano", "--cache", "first", "--out", "a")
+    watched("--init-from", "a", "--cache", growing_cache("second", 130).folder, "--out", "b")
+    for run in "ab":
+        Path(run, "split.safetensors").unlink()
+    _, validated = watched("--init-from", "b", "--cache", "second", "--out", "c")
+    assert validated and not validated & seen
+    edited = Cache(shutil.copytree("second", Path("edited")))
+    save_stats(edited.folder, flow.Stats(edited.stats.mean + 0.1, edited.stats.var))
+    with pytest.raises(UserError, match="other features"):
+        call(train, "--out", "b", "--cache", "edited", "--steps", 9)
+
+
+def test_too_few_new_photos_give_no_validation_loss(watched):
+    watched("--model", "nano", "--cache", growing_cache("first", 36).folder, "--out", "a")
+    trained, validated = watched("--init-from", "a", "--cache", growing_cache("second", 44).folder)
+    assert len(trained) == 44 and not validated
 
 
 def test_a_fine_tune_leaves_out_the_images_that_compare_judges_by(watched):
