@@ -36,7 +36,7 @@ MANY_PHOTOS = 2500  # fewer get shorter fits, or they would be learnt by heart
 class Config:
     out: Path = Path("out/demo")
     images: Path = IMAGES
-    """A folder or an .npz. The recipe follows the images' size and number."""
+    """A folder, or any source in docs/images.md. The recipe follows the images' size and number."""
     steps: int | None = None
     """For the decoder, and for the model. Default: what suits the images."""
     bf16: bool = True
@@ -83,12 +83,13 @@ def main(config: Config) -> dict[str, Any]:
     require_at_least(1, config, "steps")
     cache = config.out / "cache"
     run = config.out / "run"
-    plan = plan_for(Images(config.images))
+    plan = plan_for(Images(config.images, quiet=True))
     if config.steps:
         plan = replace(plan, decoder_steps=config.steps, model_steps=config.steps)
     require_no_trial(cache, run, plan)
     precision = [] if config.bf16 else ["--no-bf16"]
-    stage(encode, "--images", os.path.relpath(config.images), "--out", cache, *plan.encoding)
+    images = os.path.relpath(IMAGES) if config.images == IMAGES else config.images
+    stage(encode, "--images", images, "--out", cache, *plan.encoding)
     if not decoders.first_in(cache):
         stage(decode, "--cache", cache, "--steps", plan.decoder_steps, *precision)
     training = *plan.training, "--steps", plan.model_steps

@@ -133,7 +133,6 @@ def main(config: Config) -> dict[str, Any]:
     mine = writer.todo[RANK::WORLD]
     with cli.progress("encode", sum(len(writer.shards[shard]) for shard in mine)) as bar:
         for shard in mine:
-            images.skipped.clear()
             skipped = (images.name(index) for index in writer.shards[shard] if index in images.skipped)
             writer.write(shard, encoded(shard), skipped)  # which also sums each element and its square
     barrier()

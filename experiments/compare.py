@@ -15,6 +15,7 @@ from typing import Any, Literal
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import numpy as np
+import torch
 import tyro
 from common import RESNET, Judge, read_reference, report
 from torch import Tensor
@@ -25,7 +26,7 @@ import demo
 import sample
 import train
 from support import batches, cli, decoders, files, official, run
-from support.cache import Cache
+from support.cache import Cache, pixel_hashes
 from support.checkpoint import STATE
 from support.errors import UserError, require, require_at_least
 from support.files import exclusive
@@ -78,11 +79,14 @@ def held_out_pixels(cache: Cache, count: int) -> Tensor:
         images = Images.of_cache(cache.info)
     except UserError as error:
         raise UserError(f"{error}. Repeat encode.py where they are now. Or: {advice.lower()}") from error
-    encoded = np.delete(np.arange(len(images)), images.indices_of(cache.info["skipped"]))
-    found, pixels = cache.find(images.read(encoded[rows[rows < len(encoded)]], cache.size)[1])
-    pixels = pixels[np.isin(cache.hashes[found], cache.hashes[rows]).tolist()]
+    wanted = set(cache.hashes[rows].tolist())
+    found: dict[int, Tensor] = {}
+    for _, crops in images.batches(range(len(images)), cache.size, 256):
+        hashed = zip(pixel_hashes(crops), crops, strict=True)
+        found |= {key: crop.clone() for key, crop in hashed if key in wanted}
+    pixels = [found[key] for key in dict.fromkeys(cache.hashes[rows]) if key in found]
     require(len(pixels) >= 0.8 * len(rows), f"{images.path} has changed since it was encoded. {advice}")
-    return pixels
+    return torch.stack(pixels)
 
 
 def parse_variants(config: Config) -> dict[str, str]:

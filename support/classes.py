@@ -1,16 +1,91 @@
-"""Class names: finding a class from what the user typed, and making a name safe as a folder."""
+"""Class names: from a column of labels, from what the user typed, and made safe as a folder."""
 
 import difflib
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import numpy as np
 from timm.data import ImageNetInfo
 
 from support.errors import UserError, require
+
+USUAL = ("labels", "label", "arr_1", "cls", "class", "class_name", "category", "y", "targets", "target")
+NO_LABELS = "For one class, add ,label=none to the path"
+
+
+@dataclass
+class Classes:
+    names: list[str]
+    labels: np.ndarray  # each image's index into the names, or -1 to leave it out
+    origin: str  # for the user: where they came from
+    stated: bool = True
+
+
+def one_class(name: str, count: int, why: str) -> Classes:
+    return Classes([name], np.zeros(count, int), f"With no labels, there is one class. {why}", stated=False)
+
+
+def choose_column(where: str, columns: list[str], asked: str | None, typed: Sequence[str] = ()) -> str | None:
+    """The one asked for, else one of a usual name, else the only `typed` one. None if there is none."""
+    columns = [column for column in columns if column.lower() != "split"]
+    plain = {column.rpartition(".")[2].lower(): column for column in columns}  # WebDataset has json.label
+    usual = [plain[name] for name in USUAL if name in plain and (name != "y" or "x" not in plain)]
+    typed = [column for column in typed if column in columns]
+    chosen = asked or next(iter(usual), typed[0] if len(typed) == 1 else None)
+    cause = f"{where} has no column '{asked or 'label'}'. It has {', '.join(columns[:50]) or 'no other'}"
+    require(
+        chosen in columns or not (columns or asked), f"{cause}. Add ,label=COLUMN to the path. {NO_LABELS}"
+    )
+    return chosen
+
+
+def text(value: object) -> str:
+    """A cell as it reads on the screen: any spacing is one space, and 1.0 is 1."""
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    spaced = " ".join(unicodedata.normalize("NFC", "" if value is None else str(value)).split())
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", spaced)
+
+
+def from_values(where: str, column: str, values: list[Any], names: list[Any] | None = None) -> Classes:
+    """Sorted by name, or by value if all are numbers. With `names`, the values index those."""
+    for row, value in enumerate(values):
+        if not np.isscalar(value) or value != value or value == "":  # NaN differs from itself
+            raise UserError(f"image {row} of {where} has {value!r:.40} in place of one label. {NO_LABELS}")
+    origin = f"The labels are the column '{column}' of {where}"
+    if names:
+        names = as_synsets(list(map(text, names)))
+        present, labels = np.unique(values, return_inverse=True)  # a class without images is left out
+        valid = present.dtype.kind in "iu" and present[0] >= 0 and present[-1] < len(names)
+        distinct = len(set(names)) == len(names)
+        require(valid and distinct, f"{where}: every label must index distinct classes. {NO_LABELS}")
+        return Classes([names[index] for index in present], labels, origin)
+    spelt = {value: text(value) for value in set(values)}
+    names = sorted(set(spelt.values()))
+    if are_numbers(names):
+        names.sort(key=float)
+    if missing := [name for name in names if name.lower() in ("na", "n/a", "nan", "null")]:
+        origin += f". These count as classes, not as missing labels: {', '.join(missing)}"
+    place = {name: index for index, name in enumerate(names)}
+    return Classes(names, np.array([place[spelt[value]] for value in values]), origin)
+
+
+def are_numbers(names: Iterable[str]) -> bool:
+    return all(re.fullmatch(r"-?\d+(\.\d+)?", name) for name in names)
+
+
+def as_synsets(names: list[str]) -> list[str]:
+    """The Hub's ImageNet spells its classes out. Its folders and the released model say n01440764."""
+    if len(names) != 1000:
+        return names
+    spelt = zip(names, imagenet().values(), strict=True)
+    alike = sum(name.split(",")[0] == description.split(",")[0] for name, description in spelt)
+    return list(imagenet()) if alike >= 990 else names  # editions differ in a few, such as crane2
 
 
 @cache
@@ -25,7 +100,7 @@ def synonyms(name: str) -> list[str]:
 
 
 def loosely(name: str) -> str:
-    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold())
+    return re.sub(r"[\s_-]+", " ", unicodedata.normalize("NFC", name).casefold()).strip()
 
 
 def find(query: str, classes: list[str]) -> int:

@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from support import labels
-from support.cli import say
+from support.classes import NO_LABELS, Classes, choose_column, from_values, one_class
 from support.errors import UserError, require
 
 HUB = "hf:"
@@ -25,6 +24,11 @@ class Shards:
     def __init__(self, path: Path, options: dict[str, str], files: list[str]) -> None:
         """`files` are the shards at `path`, if it is local."""
         self.path = path
+        self.notes: list[str] = []
+        if files:
+            with open(files[0], "rb") as file:
+                pointer = file.read(24) == b"version https://git-lfs."
+            require(not pointer, f"{files[0]} is only a Git LFS pointer. Fetch the data with `git lfs pull`")
         # Parquet files beside tars only describe them.
         tars = [file for file in files if file.lower().endswith(".tar")]
         self.advice = f". {UNPACK}" if tars else ""
@@ -39,13 +43,13 @@ class Shards:
                 column = self.choose_pictures(outline, options.get("image"))
                 labelled = "label" in options or set(outline) - {column, *BOOKKEEPING}
                 cause = f"{path} holds no labels such as WebDataset's .cls"
-                require(labelled, f"{cause}{self.advice}. {labels.NO_LABELS}")
+                require(labelled, f"{cause}{self.advice}. {NO_LABELS}")
                 source["features"] = datasets.Features(settled(outline))
             rows = datasets.load_dataset(**source, verification_mode="no_checks")  # which count every split
-        self.column = self.choose_pictures(rows.features, options.get("image"))
+        self.picture_column = self.choose_pictures(rows.features, options.get("image"))
         self.identity = rows._fingerprint
-        self.pictures = rows.data.column(self.column)
-        self.others = rows.remove_columns(self.column).flatten()
+        self.pictures = rows.data.column(self.picture_column)
+        self.others = rows.remove_columns(self.picture_column).flatten()
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -70,12 +74,15 @@ class Shards:
             source["path"] = BUILDERS[Path(files[0]).suffix.lower()]
             place["data_dir" if self.path.is_dir() else "data_files"] = glob.escape(str(self.path.absolute()))
         splits = datasets.load_dataset_builder(**source, **place).config.data_files
-        split = options.get("split", str(next(iter(splits))) if len(splits) == 1 else None)
+        split = str(next(iter(splits))) if len(splits) == 1 else options.get("split")
         advice = "Add ,split=NAME to the path"
         require(split in splits, f"{self.path} has the splits {', '.join(map(str, splits))}. {advice}")
         chosen = [file for file in splits[split] if not files or Path(file).suffix == Path(files[0]).suffix]
+        # The library calls any files "train". That counts only if it was chosen, or is in their name.
+        stated = split == options.get("split") or str(split) in "/".join(Path(chosen[0]).parts[-2:])
+        self.split = split if stated else None
         if len(chosen) < len(files):
-            say(f"reading the split {split}: {len(chosen)} of the {len(files)} shards in {self.path}")
+            self.notes.append(f"reading the split {split}: {len(chosen)} of the {len(files)} shards")
         if files and files[0].endswith(".parquet"):
             require_same_classes(chosen)
         return source | {"data_files": {split: list(map(glob.escape, chosen))}, "split": split}
@@ -102,20 +109,26 @@ class Shards:
     def values(self, column: str) -> list[Any]:
         return self.others.data.column(column).to_pylist()
 
-    def classify(self, asked: str | None) -> labels.Classes:
+    def column(self, name: str) -> list[Any] | None:
+        column = next((column for column in self.others.features if column.lower() == name), None)
+        if column is None:
+            return None
+        names = getattr(self.others.features[column], "names", None)
+        return [names[value] for value in self.values(column)] if names else self.values(column)
+
+    def classify(self, options: dict[str, str], rows: np.ndarray) -> Classes:
         where = str(self.path)
         features = {name: kind for name, kind in self.others.features.items() if name not in BOOKKEEPING}
-        if not features and not asked:
-            return labels.one_class(Path(where.removeprefix(HUB)).absolute().stem, len(self))
-        typed = [name for name, kind in features.items() if hasattr(kind, "names")]  # ClassLabel
-        asked = asked or (typed[0] if len(typed) == 1 else None)
-        column = labels.choose_column(where, list(features), asked, self.values)
-        if column in typed:
-            return labels.from_indices(where, np.array(self.values(column)), features[column].names)
-        return labels.from_values(where, self.values(column))
+        typed = {name: kind.names for name, kind in features.items() if hasattr(kind, "names")}  # ClassLabel
+        column = choose_column(where, list(features), options.get("label"), list(typed))
+        if column is None:
+            name = Path(where.removeprefix(HUB)).absolute().stem
+            return one_class(name, len(rows), f"{where} has no column of labels")
+        values = self.values(column)
+        return from_values(where, column, [values[row] for row in rows], typed.get(column))
 
     def fingerprint(self) -> bytes:
-        return f"{self.identity} {self.column}".encode()
+        return f"{self.identity} {self.picture_column}".encode()
 
     def read(self, index: int) -> bytes | str:
         cell = self.pictures[index].as_py()

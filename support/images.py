@@ -14,16 +14,19 @@ import numpy as np
 import torch
 from PIL import Image
 
-from support import labels
-from support.arrays import Arrays
+from support.classes import loosely, one_class, text
 from support.cli import say
 from support.devices import prefetch
 from support.errors import UserError, require
-from support.folders import SUFFIXES, Folder
 from support.hf_datasets import BUILDERS, HUB, Shards
 from support.pixels import HEIC_ADVICE, SRGB, UPRIGHT, Stored, lacks_heic, open_heic, opened, prepare
+from support.sources import SUFFIXES, Arrays, Folder, few
 
-OPTION = re.compile(r",(split|config|label|image)=([^,/]*)$")
+Source = Folder | Arrays | Shards
+OPTION = re.compile(r"(.+),(split|config|label|image|table|file)=(.*)", re.DOTALL)  # the last one
+OPTIONS = {Folder: {"table", "file"}, Arrays: set(), Shards: {"config", "image"}}  # beside label and split
+DOCUMENTS = re.compile(r"(?i)licen[cs]e|readme|.*\.(txt|md|[ct]sv|jsonl?)")  # which no one takes for images
+ALL = "all"  # as a split
 ARCHIVES = (".zip", ".tgz", ".gz", ".bz2", ".xz", ".7z", ".rar")
 EXPECTED = "a folder of images, an .npz, parquet or WebDataset shards, or hf:NAME"
 
@@ -31,13 +34,13 @@ EXPECTED = "a folder of images, an .npz, parquet or WebDataset shards, or hf:NAM
 def parse(address: Path) -> tuple[Path, dict[str, str]]:
     """As in data,split=train,label=breed. A path that exists is taken as it is."""
     options: dict[str, str] = {}
-    while not address.exists() and (option := OPTION.search(str(address))):
-        options.setdefault(option[1], option[2])  # the last one counts
-        address = Path(str(address)[: option.start()])
+    while not os.path.exists(address) and (option := OPTION.fullmatch(str(address))):
+        options.setdefault(option[2], option[3])  # the last one counts
+        address = Path(option[1])
     return address, options
 
 
-def open_source(path: Path, options: dict[str, str], samples_first: bool) -> Folder | Arrays | Shards:
+def open_source(path: Path, options: dict[str, str], samples_first: bool) -> Source:
     if str(path).startswith(HUB) and not path.exists():
         return Shards(path, options, [])
     require(path.exists(), f"{path} does not exist (expected {EXPECTED})")
@@ -48,15 +51,38 @@ def open_source(path: Path, options: dict[str, str], samples_first: bool) -> Fol
         require(zipfile.is_zipfile(path) or path.suffix == ".npz", f"{path} is not {EXPECTED}")
         return Arrays(path)
     folder = Folder(path, samples_first)
-    shards = [file for file in folder.others if Path(file).suffix.lower() in BUILDERS]
+    shards = [str(file) for file in folder.others if file.suffix.lower() in BUILDERS]
     if shards and len(folder) <= len(shards):  # a repository may have a few pictures for its page
+        source = Shards(path, options, shards)
         if folder:
-            say(f"reading the shards in {path}, not the {len(folder)} picture(s) beside them")
-        return Shards(path, options, shards)
-    archives = [file for file in folder.others if file.lower().endswith(ARCHIVES)]
-    require(folder or not archives, f"{path} holds no images, but {', '.join(archives[:1])}: unpack it first")
-    folder.announce()
+            source.notes.append(f"reading the shards in {path}, not the {len(folder)} picture(s) beside them")
+        return source
+    for file in [] if folder else folder.others:
+        require(file.suffix.lower() not in ARCHIVES, f"{path} holds no images, but {file}: unpack it first")
+        require(file.suffix != ".arrow", f"{path} is from `save_to_disk`. Write it with `to_parquet` instead")
+    table = Path(options.get("table", "")).name
+    if odd := [file for file in folder.others if not DOCUMENTS.fullmatch(file.name) and file.name != table]:
+        folder.notes.append(f"{len(odd)} file(s) in {path} have no image suffix, such as {odd[0]}")
     return folder
+
+
+def rows_of_split(source: Source, asked: str | None) -> np.ndarray:
+    """A `split` column works as a data set's splits do: several are never mixed unless that is asked for."""
+    values = [loosely(text(value)) for value in source.column("split") or []]
+    names = sorted(set(values) - {""})
+    of_files = source.split if isinstance(source, Shards) else None
+    chosen = loosely(asked or of_files or "")
+    settled = asked and asked == of_files and chosen not in names  # so the column means something else
+    if asked == ALL or settled or (not asked and len(names) < 2):
+        if len(names) > 1:
+            source.notes.append(f"taking the rows of every split: {', '.join(names[:12])}")
+        return np.arange(len(source))
+    require(names, f"{source.path} has no split {asked} to choose")
+    advice = f"Add ,split=NAME to the path, or ,split={ALL}"
+    require(chosen in names, f"{source.path} has the splits {', '.join(names[:12])}. {advice}")
+    rows = np.flatnonzero(np.array(values) == chosen)
+    source.notes.append(f"reading the split {chosen}: {len(rows)} of the {len(source)} images")
+    return rows
 
 
 class Images:
@@ -68,35 +94,52 @@ class Images:
         pixels: str = SRGB,
         samples_first: bool = False,
         need_labels: bool = True,
+        quiet: bool = False,
     ) -> None:
         """`pixels` is one of the ways in pixels.py. Without `need_labels`, unclear labels give one class."""
         Image.MAX_IMAGE_PIXELS = None  # `prepare` has a higher limit of its own
         open_heic()
         path, options = parse(address)
-        self.source = open_source(path, options, samples_first)
-        self.path = self.source.path
+        source = self.source = open_source(path, options, samples_first)
+        self.path = source.path
         self.pixels = pixels
+        self.quiet = quiet
         self.skipped: set[int] = set()
+        unused = options.keys() - {"label", "split"} - OPTIONS[type(source)]
+        require(not unused, f"{path} has no {', '.join(unused)} to choose")
+        require(len(source), f"found no images in {path} (looked for {' '.join(sorted(SUFFIXES))})")
+        label = options.get("label")
+        require(loosely(label or "") != "split", "a split is never the label. Choose one with ,split=NAME")
+        if isinstance(source, Folder):
+            split = options.get("split", ALL if label == "folders" else None)
+            if label not in ("none", "folders") or split != ALL:  # or nothing is wanted of a table
+                source.open_table(options)
+            if label not in ("none", "folders"):
+                source.refuse_splits()
+        rows = rows_of_split(source, options.get("split"))
+
         place = path.resolve() if path.exists() else path
-        self.address = str(place) + "".join(f",{key}={value}" for key, value in options.items())
-        unused = options.keys() - {"label"}
-        require(isinstance(self.source, Shards) or not unused, f"{path} has no {', '.join(unused)} to choose")
-        require(len(self.source), f"found no images in {path} (looked for {' '.join(sorted(SUFFIXES))})")
-        if isinstance(self.source, Folder) and "label" not in options:
-            self.source.refuse_splits()
-        found = labels.one_class(place.stem if path.is_file() else place.name, len(self.source))
-        if options.get("label") != "none":
-            with nullcontext() if need_labels else suppress(UserError):
-                found = self.source.classify(options.get("label"))
+        found = one_class(place.stem if path.is_file() else place.name, len(rows), "That was asked for")
+        if label != "none":
+            with nullcontext() if need_labels or label or "table" in options else suppress(UserError):
+                found = source.classify(options, rows)
+        self.rows = rows[found.labels >= 0]  # each image's number in the source
+        self.labels = found.labels[found.labels >= 0]
         self.classes = found.names
-        self.labels = found.labels
-        self.named = found.named
+        self.stated = found.stated
+        self.origin = found.origin
+        if "table" in options:
+            options["table"] = str(Path(options["table"]).expanduser().resolve())
+        self.address = str(place) + "".join(f",{key}={value}" for key, value in options.items())
+        for note in [] if quiet else source.notes:
+            say(note)
 
     @staticmethod
     def of_cache(info: dict[str, Any], moved_to: Path | None = None) -> "Images":
-        """The crops that a cache was made from, which it knows by their pixels alone."""
-        address = Path(f"{moved_to or info['source']},label=none")
-        return Images(address, info.get("pixels", UPRIGHT))
+        """The crops that a cache was made from, and maybe others. It knows its own by their pixels."""
+        address = moved_to or Path(info["source"])
+        split = parse(address)[1].get("split", ALL)
+        return Images(Path(f"{address},label=none,split={split}"), info.get("pixels", UPRIGHT), quiet=True)
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -106,38 +149,45 @@ class Images:
             f"{name} ({count})" for name, count in zip(self.classes, np.bincount(self.labels), strict=True)
         ]
         more = f" and {len(counts) - 20} more" if len(counts) > 20 else ""
-        say(f"{len(self)} images in {len(counts)} class(es): {', '.join(counts[:20])}{more}")
+        say(f"{len(self)} images in {len(counts)} class(es): {', '.join(counts[:20])}{more}. {self.origin}")
 
     def fingerprint(self) -> str:
         """Quick, and changes with any edit. It may also change when the images are only copied."""
-        return hashlib.sha256(self.source.fingerprint()).hexdigest()
+        chosen = self.rows.tobytes() if len(self) < len(self.source) else b""
+        return hashlib.sha256(self.source.fingerprint() + chosen).hexdigest()
+
+    def stored(self, index: int) -> Stored:
+        return self.source.read(int(self.rows[index]))
 
     def native_size(self, index: int) -> tuple[int, int] | None:
-        with suppress(Exception), opened(self.source.read(index)) as image:  # `load` reports damage
+        with suppress(Exception), opened(self.stored(index)) as image:  # `load` reports damage
             return image.size
         return None
 
     def load(self, index: int, picture: Stored, size: int) -> np.ndarray | None:
         try:
-            return prepare(picture, size, self.pixels)
+            crop = prepare(picture, size, self.pixels)
         except MemoryError:  # which says nothing about the file
             raise
         except Exception as error:  # Pillow's decoders raise many types on a damaged file
-            say(f"skipping {self.name(index)}: {error}", any_process=True)
+            if not self.quiet and index not in self.skipped:
+                say(f"skipping {self.name(index)}: {error}", any_process=True)
             self.skipped.add(index)
             return None
+        self.skipped.discard(index)
+        return crop
 
     def name(self, index: int) -> str:
         if isinstance(self.source, Folder):
-            return str(self.path.joinpath(*self.source.names[index]))
-        return f"{self.path}[{index}]"
+            return str(self.path.joinpath(*self.source.names[self.rows[index]]))
+        return f"{self.path}[{self.rows[index]}]"
 
     def indices_of(self, names: list[str]) -> list[int]:
         """The inverse of `name`, even if the folder was given by another path then. Skips what is gone."""
         if not isinstance(self.source, Folder):
             rows = [int(row[1]) for name in names if (row := re.search(r"\[(\d+)]$", name))]
-            return [row for row in rows if row < len(self)]
-        places = {parts: index for index, parts in enumerate(self.source.names)} if names else {}
+            return np.flatnonzero(np.isin(self.rows, rows)).tolist()
+        places = {self.source.names[row]: index for index, row in enumerate(self.rows)} if names else {}
         indices = []
         for parts in (Path(name).parts for name in names):
             endings = (parts[start:] for start in range(len(parts)))
@@ -148,10 +198,10 @@ class Images:
         """A few damaged files are skipped. Many, or a whole class, would make it another data set."""
         if not lost:
             return
-        heic = any(lacks_heic(self.source.read(index)) for index in sorted(lost)[:100])
+        heic = any(lacks_heic(self.stored(index)) for index in sorted(lost)[:100])
         advice = HEIC_ADVICE if heic else "Repair or remove them"
         many = f"{len(lost)} of {tried} images cannot be read, such as {self.name(min(lost))}"
-        require(len(lost) <= min(max(tried / 10, 5), tried / 2), f"{many}. {advice}")
+        require(few(len(lost), tried), f"{many}. {advice}")
         gone = [self.classes[y] for y in np.setdiff1d(self.labels, np.delete(self.labels, list(lost)))]
         require(not gone, f"{self.path} has no readable image of the class {', '.join(gone[:5])}. {advice}")
 
@@ -159,7 +209,7 @@ class Images:
         self, indices: Iterable[int], size: int, batch: int
     ) -> Iterator[tuple[list[int], torch.Tensor]]:
         """Yield (indices, pixels) for the readable images. pixels: (B, size, size, 3) uint8."""
-        jobs = ((index, self.source.read(index)) for index in map(int, indices))
+        jobs = ((index, self.stored(index)) for index in map(int, indices))
         loaded = prefetch(lambda job: (job[0], self.load(*job, size)), jobs, min(os.cpu_count() or 1, 16))
         good = ((index, pixels) for index, pixels in loaded if pixels is not None)
         while chunk := list(islice(good, batch)):

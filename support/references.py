@@ -13,7 +13,7 @@ from torch import Tensor
 
 from support import download, official
 from support.batches import spread
-from support.classes import folder_names
+from support.classes import are_numbers, folder_names
 from support.cli import say
 from support.errors import reading, require
 from support.files import atomic
@@ -94,10 +94,10 @@ class Side:
         return sorted(map(self.images.name, self.images.skipped)) if self.images else []
 
     def class_counts(self) -> dict[str, int]:
-        """Under the names that a folder of samples would give them. Empty if the classes have no names."""
+        """Under the names that a folder of samples would give them. Empty if it has no labels."""
         if self.images is None:
             return json.loads(str(self.stored.get("classes", "{}")))
-        if not self.images.named:
+        if not self.images.stated:
             return {}
         names = folder_names(self.images.classes)
         return Counter(names[label] for label in np.delete(self.images.labels, list(self.images.skipped)))
@@ -158,7 +158,7 @@ def read_alike(sides: list[Side], raw_pixels: bool) -> None:
 def compare_classes(generated: Side, real: Side) -> dict[str, Any]:
     """The share of the generated images that would have to change class for the two mixes to match."""
     ours, theirs = generated.class_counts(), real.class_counts()
-    if not ours or not theirs:
+    if not ours or not theirs or are_numbers(ours) != are_numbers(theirs):  # numbers do not match names
         return {}
     scale = sum(ours.values()) / sum(theirs.values())
     surplus = sum(max(count - scale * theirs.get(name, 0), 0) for name, count in ours.items())

@@ -27,7 +27,7 @@ def loaded(image, name, **options):
 
 
 def names(found):
-    return ["/".join(parts) for parts in found.source.names]
+    return ["/".join(parts) for parts in (found.source.names[row] for row in found.rows)]
 
 
 STORED = {  # how a camera stores an upright array under each EXIF orientation
@@ -109,12 +109,12 @@ def test_files_are_found_once_in_a_portable_order(tmp_path):
     assert found.read(range(6), 16)[0] == list(range(6))
 
 
-def test_a_flat_folder_is_one_class_and_loose_images_are_announced(tmp_path, capsys):
+def test_a_flat_folder_is_one_class_and_a_loose_image_is_left_out(tmp_path, capsys):
     root = make_photos(tmp_path / "all", {"cats": 2})
     assert Images(root / "cats").classes == ["cats"]
     picture(0).save(root / "stray.png")
-    assert Images(root).classes == ["all", "cats"]
-    assert "beside the class folders" in capsys.readouterr().err
+    assert Images(root).classes == ["cats"]
+    assert "leaving out 1 image(s) beside the class folders of" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

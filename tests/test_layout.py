@@ -65,7 +65,7 @@ def test_training_needs_few_support_modules_and_no_image_reader():
     while waiting:
         reached |= waiting
         waiting = set().union(*(support_imports(ROOT / f"support/{name}.py") for name in waiting)) - reached
-    assert "copies" in reached and not reached & {"images", "pixels", "folders", "arrays", "hf_datasets"}
+    assert "copies" in reached and not reached & {"images", "pixels", "sources", "hf_datasets"}
 
 
 def test_supports_index_names_every_file():

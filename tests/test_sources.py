@@ -17,6 +17,7 @@ from helpers import OFFICIAL, call, contents, interrupt, launch, make_photos, pi
 from timm.data import ImageNetInfo
 
 import decode
+import demo
 import encode
 import fid
 import sample
@@ -104,7 +105,7 @@ def as_repository():
 def as_plain_parquet():
     table = pyarrow.table({"photo": list(map(jpeg, range(8))), "kind": [NAMES[y] for y in LABELS]})
     pyarrow.parquet.write_table(table, "set[1].parquet")
-    return "set[1].parquet"
+    return "set[1].parquet,label=kind"
 
 
 def as_tars():
@@ -141,7 +142,10 @@ def numbered(table, text, folder="set"):
 
 def as_nested():
     put("set/sample_submission.csv", rows("{i},0", "id,label"))
-    return numbered("set/train.csv", rows('{i},"{name}"', "id,label"), "set/train/train")
+    return (
+        numbered("set/train.csv", rows('{i},"{name}"', "id,label"), "set/train/train")
+        + ",table=set/train.csv,file=id"
+    )
 
 
 CLEAN = rows('img{i}.jpg,"{name}"', "file_name,label")
@@ -157,17 +161,30 @@ FORMS = {
     "Excel, Windows": lambda: flat("set/metadata.csv", ("sep=;\r\n" + EXCEL).encode("cp1252")),
     "Excel, UTF-16": lambda: flat("set/metadata.csv", EXCEL.replace(";", "\t").encode("utf-16")),
     "jsonl": lambda: flat("set/metadata.jsonl", rows('{{"file_name": "img{i}.jpg", "label": "{name}"}}')),
-    "Kaggle": lambda: flat("set/train.csv", rows('img{i},"{name}"', "id,breed"), "set/train"),
-    "chosen": lambda: flat("set/a.csv", rows('{i},img{i}.jpg,"{name}"', "width,file,kind")) + ",label=kind",
+    "title and empty rows": lambda: flat(
+        "set/Metadata.CSV", "Birds, 2024\n\n" + CLEAN.replace("\n", "\n,\n")
+    ),
+    "commas in a heading": lambda: flat(
+        "set/metadata.csv", rows("img{i}.jpg;{name}", "File name;Label;w, h")
+    ),
+    "other suffixes": lambda: flat("set/metadata.csv", CLEAN.replace(".jpg", ".PNG")),
+    "no-break spaces": lambda: flat("set/metadata.csv", CLEAN.replace("y o", "y\xa0o", 1)),
+    "another machine's paths": lambda: flat("set/metadata.csv", CLEAN.replace("img", "C:\\photos\\img")),
+    "Kaggle": lambda: (
+        flat("set/train.csv", rows('img{i},"{name}"', "id,breed"), "set/train")
+        + ",table=set/train.csv,file=id,label=breed"
+    ),
+    "named, elsewhere": lambda: flat("a, b/c.tsv", CLEAN) + ",table=set/../a, b/c.tsv",
     "with a row number": lambda: numbered(
         "set/metadata.csv", rows('{j},{i:04}.jpg,"{name}"', "id,file_name,label")
     ),
-    "zeros dropped": lambda: numbered("set/a.csv", rows('{i},"{name}"', "id,label")),
+    "zeros dropped": lambda: numbered("set/metadata.csv", rows('{i},"{name}"', "id,label")) + ",file=id",
     "train/train": as_nested,
-    "list": lambda: flat("set/a.txt", "".join(f"img{i}.jpg {NAMES[y]}\n" for i, y in enumerate(LABELS))),
+    "no header": lambda: flat("a.csv", rows("{name};img{i}")) + ",table=a.csv,file=2,label=1",
     "tars, numbered": as_tars,
     "EDM2, numbered": as_edm,
-    "list, numbered": lambda: flat("set/train.txt", rows("img{i}.jpg {y}")),
+    "floats, numbered": lambda: flat("set/metadata.csv", rows("img{i}.jpg,{y}.0", "file_name,label")),
+    "list, numbered": lambda: flat("a.txt", rows("img{i}.jpg  {y}")) + ",table=a.txt,file=1,label=2",
 }
 
 
@@ -257,17 +274,60 @@ def other_names():
     return "set"
 
 
-def three_tables():
-    for start, name in enumerate(("train", "val", "test")):
-        put(f"set/{name}.csv", "\n".join(["file,label", *CLEAN.splitlines()[1 + start :: 3]]))
+def with_splits():
+    text = "".join(f'img{i}.jpg,"{NAMES[y]}",{("train", "Test")[i % 2]}\n' for i, y in enumerate(LABELS))
+    return flat("set/metadata.csv", "file_name,label,split\n" + text)
+
+
+def storage_folders(table="set/metadata.csv"):
+    for index in range(8):
+        put(f"set/part{index // 4}/img{index}.jpg", jpeg(index))
+    put(table, rows('{j},img{i},"{name}"', "lesion,image,dx"))
+    return "set"
+
+
+def twice_named():
+    make_photos(Path("set"), {"a": 1, "b": 1})
+    put("set/metadata.csv", "file_name,label\n000.png,ash\n")
+    return "set"
+
+
+def saved_to_disk():
+    datasets.Dataset.from_dict({"image": [jpeg(0)]}).save_to_disk("set")
+    return "set"
+
+
+def mostly_loose():
+    make_photos(Path("set"), {"thumbnails": 1})
     return flat("notes", "")
 
 
+ATTRIBUTES = rows("img{i}.jpg 1 {y}", "8\nHat Smiling ")  # CelebA's has no heading over the names
 REFUSED = {
     "b.parquet numbers its classes unlike": other_names,
-    "each describe some": three_tables,
     "more cells than headings": lambda: flat("set/metadata.csv", CLEAN.replace('"', "")),
-    "It has x, y, kind": lambda: flat("set/a.csv", rows("img{i}.jpg,1,{i},{y}", "file,x,y,kind")),
+    "more cells than headings.*by number": lambda: (
+        flat("a.txt", ATTRIBUTES) + ",table=a.txt,file=1,label=Hat"
+    ),
+    "column 'file_name'. It has lesion, image, dx. Add ,file=": storage_folders,
+    "has no metadata.csv.*add ,table=": lambda: flat("set/export.csv", CLEAN) + ",label=label",
+    "has '/up/a1-img0.jpg', and a file is 'img7.jpg'": lambda: flat(
+        "set/metadata.csv", CLEAN.replace("img", "/up/a1-img")
+    ),
+    "'000.png' in .* could be a/000.png or b/000.png": twice_named,
+    "metadata.csv and metadata.jsonl": lambda: (
+        put("set/metadata.jsonl", "") or flat("set/metadata.csv", CLEAN)
+    ),
+    "only in case.*: Café, café": lambda: flat("set/metadata.csv", CLEAN.replace("café", "Café", 1)),
+    "spreadsheet's errors: #N/A": lambda: flat("set/metadata.csv", CLEAN.replace("NA", "#N/A")),
+    "set has the splits test, train. Add ,split=NAME": with_splits,
+    "a split is never the label": lambda: with_splits() + ",label=split",
+    "a.xlsx holds no text": lambda: flat("a.xlsx", b"PK\3\4" + bytes(range(256))) + ",table=a.xlsx",
+    "a.csv does not exist": lambda: flat("set/a.csv", CLEAN) + ",table=a.csv",
+    "8 image.* beside the class folders": mostly_loose,
+    "save_to_disk.*to_parquet": saved_to_disk,
+    "Git LFS pointer": lambda: put("set/a.parquet", "version https://git-lfs.github.com/spec/v1") or "set",
+    "no column 'label'. It has kind": lambda: as_plain_parquet().removesuffix(",label=kind"),
     "has the splits train, test. Add ,split=NAME": several_splits,
     "Config name is missing": lambda: as_repository().removesuffix(",config=full"),
     "every label must index": unlabelled_split,
@@ -277,13 +337,15 @@ REFUSED = {
     "pets.tar.gz: unpack it first": lambda: put("set/pets.tar.gz", "") or "set",
     "cannot load set.parquet": lambda: put("set.parquet", "nonsense") or "set.parquet",
     "If those are the classes, pass set/pets": wrapped,
-    "has text.*label=none": lambda: flat("set/metadata.csv", rows("img{i}.jpg,photo {i}", "file_name,text")),
-    "no label for 1 image.*img7": lambda: flat("set/metadata.csv", CLEAN.replace("img7", "gone")),
-    "img0.jpg two labels": lambda: flat("set/metadata.csv", CLEAN + "img0.jpg,other"),
-    "cannot match .*labels.xlsx": lambda: flat("set/labels.xlsx", "PK"),
-    "cannot match .*labels.csv": lambda: flat("labels.csv", rows("{i},{y}", "number,label")),
-    "no column sort. It has label": lambda: flat("set/metadata.csv", CLEAN) + ",label=sort",
-    "has no split to choose": lambda: as_folder() + ",split=train",
+    "It has file_name, text": lambda: flat(
+        "set/metadata.csv", rows("img{i}.jpg,photo {i}", "file_name,text")
+    ),
+    "no label for 1 image.*'img7.jpg', and its 'gone.jpg'": lambda: flat(
+        "set/metadata.csv", CLEAN.replace("img7", "gone")
+    ),
+    "img0.jpg two values": lambda: flat("set/metadata.csv", CLEAN + "img0.jpg,other"),
+    "column 'sort'. It has file_name, label": lambda: flat("set/metadata.csv", CLEAN) + ",label=sort",
+    "has no split train to choose": lambda: as_folder() + ",split=train",
 }
 
 
@@ -300,37 +362,135 @@ def test_the_advice_works():
     assert Images(make_photos(Path("odd,label=none"), {"a": 1, "b": 1})).classes == ["a", "b"]
 
 
+@pytest.mark.parametrize(
+    "make, words, counts",
+    [
+        (storage_folders, ",file=image,label=dx", [2, 3, 3]),
+        (storage_folders, ",label=folders", [4, 4]),
+        (lambda: storage_folders("set/scans.csv"), ",table=set/scans.csv,file=image,label=dx", [2, 3, 3]),
+        (lambda: flat("a.txt", ATTRIBUTES), ",table=a.txt,file=1,label=3", [2, 3, 3]),
+        (with_splits, ",split=test", [1, 1, 2]),
+        (with_splits, ",split=train,label=none", [4]),
+        (with_splits, ",split=all", [2, 3, 3]),
+        (lambda: flat("set/metadata.jsonl", "{damaged"), ",label=folders", [8]),
+        (mostly_loose, ",label=folders", [1]),
+        (mostly_loose, ",label=none", [9]),
+    ],
+)
+def test_the_words_that_a_refusal_gives_work(make, words, counts):
+    assert np.bincount(Images(Path(make() + words)).labels).tolist() == counts
+
+
 def test_shards_need_the_extra(monkeypatch):
     monkeypatch.setattr("support.hf_datasets.find_spec", lambda name: None)
     with pytest.raises(UserError, match="pip install datasets"):
         Images(Path(as_plain_parquet()))
 
 
-def test_captions_and_unrelated_tables_change_no_classes():
-    as_folder()
+def announced(address, capsys):
+    capsys.readouterr()
+    Images(Path(address)).announce()
+    return capsys.readouterr().err.splitlines()
+
+
+def test_no_other_file_is_opened_in_the_folder_or_beside_it(monkeypatch, capsys):
+    for name in ("orders.csv", "labels.csv", "metadata.csv", "metadata.json", "labels.npy", "md5sums.txt"):
+        put(name, CLEAN)
+    for name in ("train.csv", "captions.tsv", "LICENSE.txt", "metadata.json", "img0.jpg.txt"):
+        flat(f"cats/{name}", CLEAN, "cats")
+    with monkeypatch.context() as patch:
+        for opener in ("builtins.open", "io.open"):
+            patch.setattr(opener, lambda path, *_, **__: pytest.fail(f"opened {path}"))
+        [line] = announced("cats", capsys)
+    assert "8 images in 1 class(es): cats (8)" in line and "add ,table=PATH" in line
+
+
+def test_one_line_says_where_the_labels_came_from(capsys):
+    put("set/LICENSE.txt", "credits")
+    [line] = announced(as_folder(), capsys)
+    assert line.endswith("The labels are the subfolders' names")
     put("set/metadata.csv", rows('"{name}/{i}.jpg",photo {i}', "file_name,text"))
-    assert Images(Path("set")).classes == NAMES
-    for index in range(8):
-        put(f"other/flat/{index}.jpg", jpeg(index))
-        put(f"other/flat/{index}.txt", "a caption, with a comma")
-    put("other/log.csv", rows("{i},{y}", "step,epoch"))
-    assert Images(Path("other/flat")).classes == ["flat"]
+    [line] = announced("set", capsys)
+    assert "café (3)" in line and "metadata.csv has file_name, text: to use one, add ,label=COLUMN" in line
+    flat("hot/_classes.csv", rows("img{i}.jpg, {y}, 0", "filename, ash, birch"), "hot")
+    [line] = announced("hot,table=hot/_classes.csv,file=filename,label=ash", capsys)
+    assert line.endswith("2 (3). The labels are the column 'ash' of hot/_classes.csv")
 
 
-def test_a_table_labels_only_the_folder_that_it_is_about():
+def test_doubtful_names_are_pointed_out(capsys):
+    flat("set/metadata.csv", CLEAN.replace("café", "кот").encode("cp1251"))
+    [line] = announced("set", capsys)
+    assert "save it as UTF-8" in line and "not as missing labels: NA" in line
+    flat("set/metadata.csv", CLEAN.replace("café", "猫"))
+    [line] = announced("set", capsys)
+    assert "猫 (3)" in line and "UTF-8" not in line
+
+
+def test_a_table_labels_only_the_folder_that_its_paths_lead_to():
     for split in ("train", "test"):
-        numbered("train.csv", rows("{i},{y}", "id,label"), split)
-    assert [len(Images(Path(split)).classes) for split in ("train", "test")] == [3, 1]
-    put("metadata.csv", rows("train/{i:04}.jpg,{y}\ntest/{i:04}.jpg,other", "file_name,label"))
-    assert [Images(Path(split)).classes for split in ("train", "test")] == [["0", "1", "2"], ["other"]]
+        numbered(
+            "a.csv", rows("/data/train/{i:04}.jpg,{y}\n/data/test/{i:04}.jpg,other", "file_name,label"), split
+        )
+    classes = [Images(Path(f"{split},table=a.csv")).classes for split in ("train", "test")]
+    assert classes == [["0", "1", "2"], ["other"]]
 
 
-@pytest.mark.parametrize("name", ["set/metadata.csv", "set/NA/metadata.csv", "set/HAM_metadata.csv"])
-def test_a_table_that_gives_no_classes_is_named(name, capsys):
-    as_folder()
-    put(name, rows("{i}.jpg,CC-BY", "file_name,licence"))
-    assert Images(Path("set")).classes == NAMES
-    assert f"no labels were taken from {name}" in capsys.readouterr().err
+def test_a_data_sets_split_column_is_never_its_label_and_is_never_mixed():
+    columns = {"image": list(map(jpeg, range(8))), "label": [NAMES[y] for y in LABELS], "split": [0, 1] * 4}
+    data = datasets.Dataset.from_dict(columns).cast_column(
+        "split", datasets.ClassLabel(names=["train", "test"])
+    )
+    for name in ("set.parquet", "train-0.parquet"):
+        data.to_parquet(name)
+    np.savez("set.npz", images=np.zeros((8, 8, 8), np.uint8), labels=LABELS, split=["train", "test"] * 4)
+    for name in ("set.parquet", "set.npz"):
+        with pytest.raises(UserError, match="has the splits test, train"):
+            Images(Path(name), need_labels=False)
+        assert Images(Path(f"{name},split=test")).labels.tolist() == LABELS[1::2]
+    images = Images(Path("train-0.parquet"))  # whose name states the split
+    assert (images.classes, images.rows.tolist()) == (NAMES, [0, 2, 4, 6])
+
+
+@pytest.mark.slow
+def test_a_cache_is_of_one_split_and_its_decoder_finds_the_images():
+    for index in range(8):
+        put(f"set/{index}.jpg", jpeg(index))
+    put("a.csv", "file_name,label,split\n" + "".join(f"{i}.jpg,ash,{'ab'[i % 2]}\n" for i in range(8)))
+    call(encode, "--images", "set,table=a.csv,split=a", "--size", 16)
+    with pytest.raises(UserError, match="made from other images"):
+        call(encode, "--images", "set,table=a.csv,split=b", "--size", 16)
+    os.chdir("cache")
+    assert call(decode, "--cache", ".", "--steps", 1, "--width", 32)["held_out"] == 1
+
+
+@pytest.mark.slow
+def test_a_cache_from_a_table_that_was_once_discovered_still_works():
+    named = flat("train.csv", CLEAN) + ",table=train.csv"
+    call(encode, "--images", named, "--size", 16)
+    info = json.loads(Path("cache/cache.json").read_text())
+    Path("cache/cache.json").write_text(json.dumps(info | {"source": "set"}))  # as b539d5b recorded it
+    assert call(decode, "--steps", 1, "--width", 32)["held_out"] == 1
+    assert list(call(encode, "--images", named, "--size", 16)["classes"]) == NAMES
+
+
+@pytest.mark.slow
+def test_numbered_classes_have_a_mix_too():
+    make_photos(Path("generated"), {"0": 4, "1": 4})
+    flat("set/metadata.csv", "file_name,label\n" + "".join(f"img{i}.jpg,{i // 7}\n" for i in range(8)))
+    flags = "--features", "dinov2-s", "--size", 16
+    assert call(fid, "generated", "set", *flags)["class_mix_difference"] == 3 / 8
+    assert "class_mix_difference" not in call(fid, make_photos(Path("named"), {"a": 4}), "set", *flags)
+
+
+@pytest.mark.slow
+def test_the_demo_says_each_thing_once(capsys):
+    make_photos(Path("photos"), {"a": 4, "b": 4})
+    put("photos/cover.jpg", jpeg(0))
+    put("photos/a/raw.cr2", "")
+    put("photos/a/000.png", "damaged")
+    call(demo, "--images", "photos", "--steps", 1)
+    said = capsys.readouterr().err
+    assert [said.count(words) for words in ("cover.jpg", "raw.cr2", "000.png", "The labels are")] == [1] * 4
 
 
 def test_edm2s_layout_without_labels_is_one_class():
@@ -345,7 +505,7 @@ def test_folder_names_that_are_not_utf8_stay_apart():
     assert Images(Path("set")).labels.tolist() == [0, 1]
 
 
-@pytest.mark.parametrize("key", ["label", "y", "breed"])
+@pytest.mark.parametrize("key", ["label", "y", "cls"])
 def test_an_npz_keeps_labels_under_other_names(key):
     np.savez(
         "set.npz", images=np.zeros((8, 8, 8), np.uint8), classes=[b"cat", b"dog", b"owl"], **{key: LABELS}
