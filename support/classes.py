@@ -30,11 +30,16 @@ def one_class(name: str, count: int, why: str) -> Classes:
     return Classes([name], np.zeros(count, int), f"With no labels, there is one class. {why}", stated=False)
 
 
+def plain(column: str) -> str:
+    """WebDataset's json.label is a label too."""
+    return column.rpartition(".")[2].lower()
+
+
 def choose_column(where: str, columns: list[str], asked: str | None, typed: Sequence[str] = ()) -> str | None:
     """The one asked for, else one of a usual name, else the only `typed` one. None if there is none."""
-    columns = [column for column in columns if column.lower() != "split"]
-    plain = {column.rpartition(".")[2].lower(): column for column in columns}  # WebDataset has json.label
-    usual = [plain[name] for name in USUAL if name in plain and (name != "y" or "x" not in plain)]
+    columns = [column for column in columns if plain(column) != "split"]
+    by_name = {plain(column): column for column in columns}
+    usual = [by_name[name] for name in USUAL if name in by_name and (name != "y" or "x" not in by_name)]
     typed = [column for column in typed if column in columns]
     chosen = asked or next(iter(usual), typed[0] if len(typed) == 1 else None)
     cause = f"{where} has no column '{asked or 'label'}'. It has {', '.join(columns[:50]) or 'no other'}"

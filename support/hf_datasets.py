@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from support.classes import NO_LABELS, Classes, choose_column, from_values, one_class
+from support.classes import NO_LABELS, Classes, choose_column, from_values, one_class, plain
 from support.errors import UserError, require
 
 HUB = "hf:"
@@ -81,6 +81,7 @@ class Shards:
         # The library calls any files "train". That counts only if it was chosen, or is in their name.
         stated = split == options.get("split") or str(split) in "/".join(Path(chosen[0]).parts[-2:])
         self.split = split if stated else None
+        self.several = len(splits) > 1
         if len(chosen) < len(files):
             self.notes.append(f"reading the split {split}: {len(chosen)} of the {len(files)} shards")
         if files and files[0].endswith(".parquet"):
@@ -110,11 +111,15 @@ class Shards:
         return self.others.data.column(column).to_pylist()
 
     def column(self, name: str) -> list[Any] | None:
-        column = next((column for column in self.others.features if column.lower() == name), None)
+        column = next((column for column in self.others.features if plain(column) == name), None)
         if column is None:
             return None
-        names = getattr(self.others.features[column], "names", None)
-        return [names[value] for value in self.values(column)] if names else self.values(column)
+        values = self.values(column)
+        if names := getattr(self.others.features[column], "names", None):
+            values = list(map(dict(enumerate(names)).get, values))
+        if self.several and len(set(values)) > 1:  # the option has chosen among the files
+            self.notes.append(f"taking every row of {self.split}, whatever its column {column} says")
+        return None if self.several else values
 
     def classify(self, options: dict[str, str], rows: np.ndarray) -> Classes:
         where = str(self.path)

@@ -68,16 +68,13 @@ def open_source(path: Path, options: dict[str, str], samples_first: bool) -> Sou
 
 def rows_of_split(source: Source, asked: str | None) -> np.ndarray:
     """A `split` column works as a data set's splits do: several are never mixed unless that is asked for."""
-    values = [loosely(text(value)) for value in source.column("split") or []]
-    names = sorted(set(values) - {""})
+    values = [loosely(text(value)) or "none" for value in source.column("split") or []]
+    names = sorted(set(values))
     of_files = source.split if isinstance(source, Shards) else None
-    chosen = loosely(asked or of_files or "")
-    settled = asked and asked == of_files and chosen not in names  # so the column means something else
-    if asked == ALL or settled or (not asked and len(names) < 2):
-        if len(names) > 1:
-            source.notes.append(f"taking the rows of every split: {', '.join(names[:12])}")
+    if asked == ALL or (len(names) < 2 and asked in (None, of_files)):
         return np.arange(len(source))
     require(names, f"{source.path} has no split {asked} to choose")
+    chosen = loosely(asked or of_files or "")
     advice = f"Add ,split=NAME to the path, or ,split={ALL}"
     require(chosen in names, f"{source.path} has the splits {', '.join(names[:12])}. {advice}")
     rows = np.flatnonzero(np.array(values) == chosen)
@@ -111,9 +108,12 @@ class Images:
         label = options.get("label")
         require(loosely(label or "") != "split", "a split is never the label. Choose one with ,split=NAME")
         if isinstance(source, Folder):
-            split = options.get("split", ALL if label == "folders" else None)
-            if label not in ("none", "folders") or split != ALL:  # or nothing is wanted of a table
-                source.open_table(options)
+            wanted = label not in ("none", "folders") and (need_labels or label or "table" in options)
+            if (
+                label not in ("none", "folders") or options.get("split") != ALL
+            ):  # a table may still hold splits
+                with nullcontext() if wanted or "split" in options else suppress(UserError):
+                    source.open_table(options)
             if label not in ("none", "folders"):
                 source.refuse_splits()
         rows = rows_of_split(source, options.get("split"))
@@ -129,7 +129,7 @@ class Images:
         self.stated = found.stated
         self.origin = found.origin
         if "table" in options:
-            options["table"] = str(Path(options["table"]).expanduser().resolve())
+            options["table"] = os.path.realpath(os.path.expanduser(options["table"]))
         self.address = str(place) + "".join(f",{key}={value}" for key, value in options.items())
         for note in [] if quiet else source.notes:
             say(note)

@@ -13,6 +13,7 @@ import unicodedata
 import zipfile
 from collections import Counter, defaultdict
 from functools import cache
+from itertools import compress
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,14 +27,14 @@ from support.files import own_pictures, samples_record
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
 SUFFIXES |= {".ppm", ".pgm", ".heic", ".heif"}
 CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}  # and every name that starts with a dot
-STANDARD = ("metadata.csv", "metadata.jsonl", "dataset.json")
+EDM = "dataset.json"
+STANDARD = ("metadata.csv", "metadata.jsonl", EDM)
 SPLIT = r"train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval|pred"
 FILLER = "dataset|set|data|images|imgs?"
 # With other code pages to choose from, half of short western tables are misread.
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252")
-SEPARATORS = "\t;|,"  # in a line that has several, the first of these
+SEPARATORS = "\t;,|"  # in a line that has several, the first of these
 NAME_A_TABLE = "To take labels from a table, add ,table=PATH,file=COLUMN,label=COLUMN to the path"
-IGNORE = "To ignore the table, add ,label=folders"
 FAULT = r"#(N/A|NV|[A-Z/0]+[!?])$"  # what a spreadsheet's failed formula leaves
 LAYOUT = "an array named images: C-ordered uint8, (n, height, width) or (n, height, width, 3)"
 IMAGE_ARRAYS = ("images", "arr_0")
@@ -91,34 +92,34 @@ def splits_among(tops: set[str]) -> list[str]:
 
 
 def json_rows(content: str, by_line: bool) -> list[list[Any]]:
-    records = [json.loads(x) for x in content.split("\n") if x.strip()] if by_line else json.loads(content)
-    if isinstance(records, dict):  # EDM2's
-        return [["file_name", "label"], *records["labels"]]
+    lines = filter(str.strip, io.StringIO(content, newline=None))
+    records = list(map(json.loads, lines)) if by_line else json.loads(content)
+    if isinstance(records, dict):  # EDM2's, whose labels may be null, or else another tool's
+        pairs = records.get("labels", {})
+        return [["file_name", "label"], *(pairs or [])] if isinstance(pairs, list | None) else [[]]
     header = list(dict.fromkeys(key for record in records for key in record))
     return [header, *([record.get(key) for key in header] for record in records)]
 
 
-def csv_rows(content: str, columns: list[str], spaced: bool) -> list[list[str]]:
-    """From the header on: the first line that has one of these `columns`. Numbered ones need no header."""
-    numbered = all(map(str.isdecimal, columns))
-    separators = SEPARATORS + " " * (numbered or spaced)
+def csv_rows(content: str, heading: str, spaced: bool) -> list[list[str]]:
+    """From the header on, which is the first line that has this heading. With none, the header is empty."""
+    separators = SEPARATORS + " " * spaced
     lines = [line.rstrip(" \r\n") + "\n" for line in io.StringIO(content, newline="")]
     filled = [line for line in lines if re.search(rf"\w\W*[{separators}]\W*\w", line)] or lines
-    headings = {loosely(name) for name in (*columns, "split") if not name.isdecimal()}
-    headers = (line for line in lines if headings & set(map(loosely, re.split(f'["{separators}]', line))))
-    header = next(headers, "" if numbered else filled[0])
+    headers = (x for x in filled if heading in map(loosely, re.split(f'["{separators}]', x)))
+    header = next(headers, filled[0]) if heading else None
     sniffer = csv.Sniffer()
     sniffer.preferred = list(separators)
-    sample = (header or filled[-1]).strip() + separators[-1]  # so that a single column is no error
-    separator = sniffer.sniff(sample, separators).delimiter
+    separator = sniffer.sniff(header or filled[-1], separators).delimiter
     body = lines[lines.index(header) :] if header else ["\n", *lines]
     return list(csv.reader(body, delimiter=separator, skipinitialspace=True))
 
 
 def bare(names: Names) -> Names:
-    """Without the suffix, or the leading zeros that a spreadsheet drops."""
-    stem = re.sub(r"\.[A-Za-z]\w*$", "", names[-1])
-    return *names[:-1], stem.lstrip("0") if stem.isdecimal() else stem
+    """As a cell may give it: without the suffix, or the leading zeros that a spreadsheet drops."""
+    *folders, stem = map(text, names)
+    stem = re.sub(r"\.[A-Za-z]{3,4}$", "", stem)
+    return *folders, stem.lstrip("0") if stem.isdecimal() else stem
 
 
 def match(cells: list[str], files: list[Names], above: Names) -> list[list[int]]:
@@ -133,16 +134,14 @@ def match(cells: list[str], files: list[Names], above: Names) -> list[list[int]]
                 ends[key].append(index)
         return ends
 
-    def fitting(end: Names) -> list[int]:
+    def fitting(cell: str) -> list[int]:
+        end = tuple(part for part in re.split(r"[/\\]", cell) if part.strip(".")) or ("",)
+        if end not in exact and above[-1] in end[:-1]:  # on another machine, the folder lay elsewhere
+            end = end[end.index(above[-1]) :]
         return exact.get(end) or by_end(len(end)).get(end) or by_end(len(end)).get(bare(end), [])
 
     exact = {names: [index] for index, names in enumerate(files)}
-    paths = [tuple(part for part in re.split(r"[/\\]", cell) if part.strip(".")) for cell in cells]
-    for start in range(max(map(len, paths), default=0)):  # paths from another machine all start elsewhere
-        found = [fitting(names[start:]) if names[start:] else [] for names in paths]
-        if any(found):
-            return found
-    return [[] for _ in cells]
+    return [fitting(cell) if cell else [] for cell in cells]
 
 
 class Table:
@@ -159,12 +158,18 @@ class Table:
             if not data or not self.encoding:
                 raise UserError(f"{path} holds no text. Save the table as CSV")
             content = data.decode(self.encoding, errors="backslashreplace")
-            if suffix in (".json", ".jsonl"):
-                header, *rows = json_rows(content, by_line=suffix == ".jsonl")
+            named = [
+                loosely(name) for name in (self.key, options.get("label", "label")) if not name.isdecimal()
+            ]
+            if suffix in (".json", ".jsonl", ".ndjson"):
+                header, *rows = json_rows(content, by_line=suffix != ".json")
             else:
-                header, *rows = csv_rows(content, [self.key, options.get("label", "label")], suffix == ".txt")
-            self.header = list(map(text, header))
+                header, *rows = csv_rows(content, next(iter(named), ""), suffix == ".txt" or not named)
             self.rows = [row for row in rows if any(map(text, row))]
+            if not header and self.rows and "split" in map(loosely, self.rows[0]):
+                header = self.rows.pop(0)
+            self.header = list(map(text, header))
+        self.ignore = f"To ignore the table, add ,label=folders{',split=all' if self.has('split') else ''}"
 
     def has(self, name: str) -> bool:
         return loosely(name) in map(loosely, self.header)
@@ -174,7 +179,7 @@ class Table:
         if not places and name.isdecimal() and int(name):
             places = [int(name) - 1]
         cause = f"{self.path} needs one column '{name}'. It has {', '.join(filter(None, self.header[:50]))}"
-        advice = f"Add {option} to the path, with numbers from 1 if there is no header. {IGNORE}"
+        advice = f"Add {option} to the path, with numbers from 1 if there is no header. {self.ignore}"
         require(len(places) == 1, f"{cause}. {advice}")
         return [row[places[0]] if row[places[0] :] else None for row in self.rows]
 
@@ -185,15 +190,20 @@ class Table:
         found = match(cells, self.files, self.above)
         self.strays = [cell for cell, fitting in zip(cells, found, strict=True) if not fitting]
         shown = f"it has '{''.join(cells[-1:])}', and a file is '{'/'.join(self.files[-1])}'"
-        require(any(found), f"{self.path} names no image: {shown}. Correct it, or add ,file=COLUMN. {IGNORE}")
+        require(
+            any(found), f"{self.path} names no image: {shown}. Correct it, or add ,file=COLUMN. {self.ignore}"
+        )
+        width = len(self.header) or min(
+            (len(row) for row in compress(self.rows, found) if row[1:]), default=1
+        )
         values: dict[int, Any] = {}
         for row, cell, fitting, value in zip(self.rows, cells, found, given, strict=True):
             if len(fitting) > 1:
                 both = " or ".join("/".join(self.files[index]) for index in fitting[:2])
                 raise UserError(f"'{cell}' in {self.path} could be {both}. Write the whole path there")
-            if fitting and self.header and any(map(text, row[len(self.header) :])):
-                advice = "Put cells that hold the separator in quotes, or give both columns by number"
-                raise UserError(f"{self.path} has more cells than headings for {cell}. {advice}")
+            if fitting and any(map(text, row[width:])):
+                advice = "Put cells that hold the separator in quotes. With no header, number the columns"
+                raise UserError(f"{self.path} has over {width} cells for {cell}. {advice}")
             if fitting and text(value) and text(values.setdefault(fitting[0], value)) != text(value):
                 raise UserError(f"{self.path} gives {cell} two values of '{name}'. Keep one of its rows")
         return [values.get(index, "") for index in range(len(self.files))]
@@ -203,7 +213,7 @@ class Table:
         if lacking := ["/".join(self.files[row]) for row in rows if values[row] == ""]:
             cause = f"{self.path} has no label for {len(lacking)} image(s), such as '{lacking[0]}'"
             stray = f", and its '{self.strays[0]}' names no file" if self.strays else ""
-            raise UserError(f"{cause}{stray}. Label them, or move them away. {IGNORE}")
+            raise UserError(f"{cause}{stray}. Label them, or move them away. {self.ignore}")
         found = from_values(str(self.path), name, [values[row] for row in rows])
         spellings = Counter(label.casefold() for label in found.names if len(label) > 1)  # but A is not a
         odd = [label for label in found.names if spellings[label.casefold()] > 1 or re.match(FAULT, label)]
@@ -222,7 +232,6 @@ class Folder:
         self.path = path
         self.notes: list[str] = []
         self.table: Table | None = None
-        self.stores_only = False  # as the subfolders of EDM2's unlabelled sets do
         self.files, self.others, outputs = find_images(path)
         if (samples_first or not self.files) and (record := samples_record(path)):
             complete = record.get("complete")
@@ -245,16 +254,13 @@ class Folder:
         """The one that was named, or else one that a published convention names."""
         paths = [path for path in self.others if path.parent == self.path and path.name.lower() in STANDARD]
         if "table" in options:
-            paths = [Path(options["table"]).expanduser()]
-        elif (edm := self.path / "dataset.json") in paths:
-            stated = re.search(rb'"labels"\s*:\s*(null|\[\s*\[)', edm.read_bytes())
-            self.stores_only = bool(stated and stated[1] == b"null")
-            if self.stores_only or not stated:  # which is another tool's file of that name
-                paths.remove(edm)
-        names = " and ".join(path.name for path in paths)
-        require(len(paths) < 2, f"{self.path} has {names}. Choose one: add ,table=PATH to the path")
-        if paths:
-            self.table = Table(paths[0], options, self.names, self.above)
+            paths = [Path(os.path.expanduser(options["table"]))]
+        tables = [Table(path, options, self.names, self.above) for path in paths]
+        tables = [table for table in tables if table.path != self.path / EDM or table.has(table.key)]
+        names = " and ".join(table.path.name for table in tables)
+        require(len(tables) < 2, f"{self.path} has {names}. Choose one: add ,table=PATH to the path")
+        if tables:
+            self.table = tables[0]
         elif "file" in options or options.get("label", "none") not in ("none", "folders"):
             raise UserError(f"{self.path} has no metadata.csv in which to find that column. {NAME_A_TABLE}")
 
@@ -275,9 +281,10 @@ class Folder:
         table = None if asked == "folders" else self.table
         # Beside class folders, a metadata.csv may hold only captions or credits.
         captions = table and table.has("file_name") and not table.has("label") and len(tops) > 1
-        if table and (not captions or options.keys() - {"split"}):
+        unlabelled = table and table.path.name == EDM and not table.rows  # whose subfolders only store
+        if table and not unlabelled and (not captions or options.keys() - {"split"}):
             return table.classify(asked or "label", rows)
-        if not tops or (self.stores_only and not asked):
+        if not tops or unlabelled:
             return one_class(self.above[-1], len(rows), NAME_A_TABLE)
         if not asked and not self.is_samples:
             self.refuse_wrapper([names for names in files if len(names) > 1])
@@ -290,7 +297,9 @@ class Folder:
         labels = [place[names[0]] if len(names) > 1 else -1 for names in files]
         advice = f". {NAME_A_TABLE}" if len(tops) == 1 else ""
         if table:
-            advice = f". {table.path} has {', '.join(table.header[:12])}: to use one, add ,label=COLUMN"
+            advice = (
+                f". {table.path} has {', '.join(table.header[:12])}: to take them from one, add ,label=COLUMN"
+            )
         return Classes(tops, np.array(labels), f"The labels are the subfolders' names{advice}")
 
     def refuse_wrapper(self, nested: list[Names]) -> None:
@@ -347,7 +356,10 @@ class Arrays:
             return arrays[name].ravel().tolist()
 
     def column(self, name: str) -> list[Any] | None:
-        return self.array(name) if self.shapes.get(name) == (self.count,) else None
+        keys = [
+            key for key in self.shapes if key.lower() == name and math.prod(self.shapes[key]) == len(self)
+        ]
+        return self.array(keys[0]) if keys else None
 
     def classify(self, options: dict[str, str], rows: np.ndarray) -> Classes:
         where = str(self.path)

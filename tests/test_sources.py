@@ -116,10 +116,10 @@ def as_tars():
     return "set"
 
 
-def as_tar_with_json():
+def as_tar_with_json(split=("all", "all")):
     members = {}
     for index, y in enumerate(LABELS):
-        record = {"label": NAMES[y], "note": None if index < 6 else "late"}
+        record = {"label": NAMES[y], "note": None if index < 6 else "late", "split": split[index % 2]}
         members |= {f"{index}.jpg": jpeg(index), f"{index}.json": json.dumps(record).encode()}
     tar("set.tar", members)
     return "set.tar"
@@ -167,9 +167,12 @@ FORMS = {
     "commas in a heading": lambda: flat(
         "set/metadata.csv", rows("img{i}.jpg;{name}", "File name;Label;w, h")
     ),
+    "a title like a heading": lambda: flat(
+        "set/metadata.csv", "Label,split\n" + CLEAN.replace("label", "label,m|f")
+    ),
     "other suffixes": lambda: flat("set/metadata.csv", CLEAN.replace(".jpg", ".PNG")),
     "no-break spaces": lambda: flat("set/metadata.csv", CLEAN.replace("y o", "y\xa0o", 1)),
-    "another machine's paths": lambda: flat("set/metadata.csv", CLEAN.replace("img", "C:\\photos\\img")),
+    "another machine's paths": lambda: flat("set/metadata.csv", CLEAN.replace("img", "C:\\photos\\set\\img")),
     "Kaggle": lambda: (
         flat("set/train.csv", rows('img{i},"{name}"', "id,breed"), "set/train")
         + ",table=set/train.csv,file=id,label=breed"
@@ -305,10 +308,8 @@ def mostly_loose():
 ATTRIBUTES = rows("img{i}.jpg 1 {y}", "8\nHat Smiling ")  # CelebA's has no heading over the names
 REFUSED = {
     "b.parquet numbers its classes unlike": other_names,
-    "more cells than headings": lambda: flat("set/metadata.csv", CLEAN.replace('"', "")),
-    "more cells than headings.*by number": lambda: (
-        flat("a.txt", ATTRIBUTES) + ",table=a.txt,file=1,label=Hat"
-    ),
+    "over 2 cells for img7.jpg": lambda: flat("set/metadata.csv", CLEAN.replace('"', "")),
+    "over 2 cells.*number the columns": lambda: flat("a.txt", ATTRIBUTES) + ",table=a.txt,file=1,label=Hat",
     "column 'file_name'. It has lesion, image, dx. Add ,file=": storage_folders,
     "has no metadata.csv.*add ,table=": lambda: flat("set/export.csv", CLEAN) + ",label=label",
     "has '/up/a1-img0.jpg', and a file is 'img7.jpg'": lambda: flat(
@@ -316,7 +317,7 @@ REFUSED = {
     ),
     "'000.png' in .* could be a/000.png or b/000.png": twice_named,
     "metadata.csv and metadata.jsonl": lambda: (
-        put("set/metadata.jsonl", "") or flat("set/metadata.csv", CLEAN)
+        put("set/metadata.jsonl", "{}") or flat("set/metadata.csv", CLEAN)
     ),
     "only in case.*: Café, café": lambda: flat("set/metadata.csv", CLEAN.replace("café", "Café", 1)),
     "spreadsheet's errors: #N/A": lambda: flat("set/metadata.csv", CLEAN.replace("NA", "#N/A")),
@@ -324,6 +325,18 @@ REFUSED = {
     "a split is never the label": lambda: with_splits() + ",label=split",
     "a.xlsx holds no text": lambda: flat("a.xlsx", b"PK\3\4" + bytes(range(256))) + ",table=a.xlsx",
     "a.csv does not exist": lambda: flat("set/a.csv", CLEAN) + ",table=a.csv",
+    "a.txt has over 2 cells": lambda: (
+        flat("a.txt", rows("img{i}.jpg {name}")) + ",table=a.txt,file=1,label=2"
+    ),
+    "has 'test/img0.jpg', and a file": lambda: (
+        flat("a.csv", CLEAN.replace("img", "test/img")) + ",table=a.csv"
+    ),
+    "has the splits none, test": lambda: (
+        flat("set/metadata.csv", "file_name,split\nimg0.jpg,test") + ",label=folders"
+    ),
+    "has the splits test, train. Add ,split=NAME to the path, or": lambda: as_tar_with_json(
+        split=["train", "test"]
+    ),
     "8 image.* beside the class folders": mostly_loose,
     "save_to_disk.*to_parquet": saved_to_disk,
     "Git LFS pointer": lambda: put("set/a.parquet", "version https://git-lfs.github.com/spec/v1") or "set",
@@ -411,7 +424,10 @@ def test_one_line_says_where_the_labels_came_from(capsys):
     assert line.endswith("The labels are the subfolders' names")
     put("set/metadata.csv", rows('"{name}/{i}.jpg",photo {i}', "file_name,text"))
     [line] = announced("set", capsys)
-    assert "café (3)" in line and "metadata.csv has file_name, text: to use one, add ,label=COLUMN" in line
+    assert (
+        "café (3)" in line
+        and "metadata.csv has file_name, text: to take them from one, add ,label=COLUMN" in line
+    )
     flat("hot/_classes.csv", rows("img{i}.jpg, {y}, 0", "filename, ash, birch"), "hot")
     [line] = announced("hot,table=hot/_classes.csv,file=filename,label=ash", capsys)
     assert line.endswith("2 (3). The labels are the column 'ash' of hot/_classes.csv")
@@ -493,10 +509,23 @@ def test_the_demo_says_each_thing_once(capsys):
     assert [said.count(words) for words in ("cover.jpg", "raw.cr2", "000.png", "The labels are")] == [1] * 4
 
 
+def test_a_cell_names_a_file_whatever_spaces_its_name_has():
+    put("set/at 1.02\u202fPM  copy.jpg", jpeg(0))
+    put("set/metadata.csv", "file_name,label\nat 1.02\u202fPM  copy.jpg,ash")
+    assert Images(Path("set")).classes == ["ash"]
+
+
+def test_a_table_that_cannot_be_read_stops_only_what_needs_its_labels():
+    flat("set/metadata.jsonl", "{damaged")
+    assert len(Images(Path("set"), need_labels=False)) == len(Images(Path("set,label=none"))) == 8
+
+
 def test_edm2s_layout_without_labels_is_one_class():
     put(as_edm() + "/dataset.json", '{"labels": null}')
     put("address labels.xlsx", "")
     assert Images(Path("set")).classes == ["set"]
+    put("set/dataset.json", '{"name": "another tool\'s"}')
+    assert len(Images(Path("set")).classes) == 3
     assert Images(Path(flat("notes", "", "flat"))).classes == ["flat"]
 
 
