@@ -6,7 +6,9 @@ A state is one tensor, (B, 1+N, C): the [CLS] token, then N patch tokens.
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -55,6 +57,24 @@ def training_times(u: Tensor, shift: float, schedule: str = "shifted") -> Tensor
     return time_shift(torch.sigmoid(-normal), shift).clamp(T_EDGE, 1 - T_EDGE)
 
 
+class Real(NamedTuple):
+    x: Tensor  # standardised features, (B, 1+N, C)
+    rows: np.ndarray  # in the cache, (B,)
+
+
+def condition(labels: Tensor, real: Callable[[], Real]) -> Tensor:
+    """What the network is told of each picture, y. Training, validation and sampling all take it from here.
+
+    A fork may call `real()`. It gives the batch's own images or, in sampling, a training image of each label.
+    """
+    return labels
+
+
+def without_condition(y: Tensor, dropped: Tensor, classes: int) -> Tensor:
+    """Tell the network nothing of the `dropped` pictures, (B,). Guidance needs it to have learnt that too."""
+    return y.masked_fill(dropped, classes)  # the number after the last class
+
+
 def to_velocity(output: Tensor, z: Tensor, t: Tensor, prediction: str = "x") -> Tensor:
     """The velocity that takes z to the predicted clean features in the time that is left."""
     if prediction == "v":  # Table 2's baseline: the network outputs the velocity itself
@@ -67,7 +87,7 @@ def flow_loss(
 ) -> Tensor:
     """Predict x, pay for the error in velocity (Eq. 2; the [CLS] term is Sec. 3.2).
 
-    x, noise: (B, 1+N, C).  y, t: (B,).
+    x, noise: (B, 1+N, C).  t: (B,).  y: the condition.
     """
     z = torch.lerp(noise, x, t[:, None, None])  # t x + (1 - t) noise
     error = to_velocity(net(z, t, y), z, t, prediction) - to_velocity(x, z, t)

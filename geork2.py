@@ -17,7 +17,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from flow import Net
 from model import RiT
 from support.errors import require
 
@@ -169,20 +168,21 @@ class History:
 
 
 class Forecaster:
-    """Stands in for the model. The embedding and the head always run; the blocks only when `real` is set."""
+    """Stands in for `RiT.layers`. The rest of `forward` always runs; the blocks only when `real` is set."""
 
     def __init__(self, model: RiT, batch: int, settings: Settings) -> None:
-        self.model = model
+        self.blocks = model.layers
+        self.depth = model.shape.depth
         self.batch = batch
-        self.layers = metric_layers(model.shape.depth)
+        self.layers = metric_layers(self.depth)
         self.branches = [History(settings), History(settings)]  # with the class, and without
         self.t = 0.0
         self.real = True
         self.passes = 0
 
-    def __call__(self, z: Tensor, t: Tensor, y: Tensor) -> Tensor:
-        tokens, condition = self.model.embed(z, t, y)
-        branches = self.branches[: len(z) // self.batch]
+    def __call__(self, tokens: Tensor, condition: Tensor, y: Tensor) -> list[Tensor]:
+        """Only the last block's output is forecast. The others are NaN, so no fork uses them unawares."""
+        branches = self.branches[: len(tokens) // self.batch]
         # A branch that has no history yet, because guidance has just begun, runs for real.
         known = [] if self.real else [branch for branch in branches if branch.count]
         parts = tokens.split(self.batch)
@@ -190,11 +190,12 @@ class Forecaster:
         if rest := branches[len(known) :]:
             rows = slice(len(known) * self.batch, None)
             outputs.append(self.run_blocks(tokens[rows], condition[rows], y[rows], rest))
-        return self.model.head(torch.cat(outputs), condition)
+        unknown = tokens.new_full((), math.nan).expand_as(tokens)
+        return [unknown] * (self.depth - 1) + [torch.cat(outputs)]
 
     def run_blocks(self, tokens: Tensor, condition: Tensor, y: Tensor, branches: list[History]) -> Tensor:
         activations = []
-        for index, output in enumerate(self.model.layers(tokens, condition, y)):
+        for index, output in enumerate(self.blocks(tokens, condition, y)):
             if index in self.layers:
                 activations.append(output)
         with torch.autocast(tokens.device.type, enabled=False):  # the geometry needs float32
@@ -207,20 +208,23 @@ class Forecaster:
 
 def solve(
     model: RiT,
-    guide: Callable[[Net], Callable[[Tensor, float], Tensor]],
+    velocity: Callable[[Tensor, float], Tensor],
     z: Tensor,
     times: Sequence[float],
     options: dict[str, float],
 ) -> tuple[Tensor, int]:
-    """The final state and the real passes for each picture. `guide` turns a network into a velocity."""
+    """The final state and the real passes for each picture. `velocity` calls the model."""
     settings = Settings.parse(options)
     net = Forecaster(model, len(z), settings)
-    velocity = guide(net)
 
     def stage(z: Tensor, t: float, real: bool) -> Tensor:
         net.t = t
         net.real = real
-        return velocity(z, t)
+        vars(model)["layers"] = net
+        try:
+            return velocity(z, t)
+        finally:
+            del vars(model)["layers"]
 
     for step, (t, t_next) in enumerate(pairwise(times)):
         half = (t_next - t) / 2
@@ -229,4 +233,6 @@ def solve(
         # An O(dt) error in the first stage costs O(dt^3) in the step, so a forecast there keeps the order.
         z_middle = z + half * stage(z, t, real=warming)
         z = z + 2 * half * stage(z_middle, t + half, real=warming or due)
+    cause = "GeoRK2 needs a `forward` that takes only the last output of `layers`, once a call"
+    require(net.passes and z.isfinite().all(), f"no finite samples: {cause}. Try --solver adams")
     return z, net.passes

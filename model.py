@@ -164,19 +164,15 @@ class RiT(nn.Module):
         self.register_buffer("rope", rope, persistent=False)
         self.register_buffer("time_frequencies", frequencies(TIME_FEATURES // 2).float(), persistent=False)
 
-    @staticmethod
-    def from_weights(shape: Shape, weights: dict[str, Tensor]) -> "RiT":
-        """Adopt the tensors as they are: no random initialisation, no second copy, and no key missing."""
-        with torch.device("meta"):
-            model = RiT(shape)
-        model.load_state_dict(weights, assign=True)
-        return model
+    def label(self, y: Tensor) -> Tensor:
+        """The condition as a vector, (B, D)."""
+        return F.embedding(y, self.labels)
 
     def embed(self, z: Tensor, t: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The tokens, (B, 1+N, D), and the time and class that modulate every block, (B, 1, D)."""
         angles = t[:, None] * self.time_frequencies
         waves = torch.cat([angles.cos(), angles.sin()], dim=1)
-        condition = self.time(waves) + F.embedding(y, self.labels)
+        condition = self.time(waves) + self.label(y)
         h = self.patch_in(z[:, 1:])
         if self.shape.cls:
             h = torch.cat([self.cls_in(z[:, :1]), h], dim=1)
@@ -187,7 +183,7 @@ class RiT(nn.Module):
         tokens = h.shape[1]
         for index, block in enumerate(self.blocks):
             if index == self.shape.context_start:
-                h = torch.cat([F.embedding(y, self.labels)[:, None] + self.context, h], dim=1)
+                h = torch.cat([self.label(y)[:, None] + self.context, h], dim=1)
             rope = self.rope[-h.shape[1] :]
             if self.checkpoint_activations:
                 h = checkpoint(block, h, condition, rope, use_reentrant=False)

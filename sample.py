@@ -103,7 +103,8 @@ class Scale:
 
 def guided(net: flow.Net, y: Tensor, spec: Spec, patch_scale: Scale, cls_scale: Scale) -> Velocity:
     """Classifier-free guidance: push the velocity away from the one that knows no class."""
-    both_labels = torch.cat([y, torch.full_like(y, spec.shape.classes)])
+    dropped = torch.arange(2 * len(y), device=y.device) >= len(y)
+    both = flow.without_condition(torch.cat([y, y]), dropped, spec.shape.classes)
 
     def predict(z: Tensor, t: float, y: Tensor) -> Tensor:
         times = z.new_full((len(z),), t)
@@ -112,7 +113,7 @@ def guided(net: flow.Net, y: Tensor, spec: Spec, patch_scale: Scale, cls_scale: 
     def velocity(z: Tensor, t: float) -> Tensor:
         if patch_scale.at(t) == cls_scale.at(t) == 1:  # the second branch would cancel, so it is not run
             return predict(z, t, y)
-        with_class, without = predict(torch.cat([z, z]), t, both_labels).chunk(2)
+        with_class, without = predict(torch.cat([z, z]), t, both).chunk(2)
         scale = z.new_full((z.shape[1], 1), patch_scale.at(t))  # (1+N, 1)
         scale[0] = cls_scale.at(t)
         return without + scale * (with_class - without)
@@ -199,19 +200,18 @@ def generate(
     """Carry z from time `start` to standardised features. Also returns the network passes a picture."""
     steps, schedule = settings.grid()
     times = time_grid(schedule, steps, spec.shift, start)
-    scales = settings.scales(spec.guidance)
     rows = []
 
     def network(z: Tensor, t: Tensor, y: Tensor) -> Tensor:
         rows.append(len(z))
         return model(z, t, y)
 
+    velocity = guided(network, y, spec, *settings.scales(spec.guidance))
     with devices.autocast(z.device, settings.bf16):
-        if settings.solver == "geork2":  # it reaches inside the model, so it counts its own passes
+        if settings.solver == "geork2":  # it skips the blocks in most calls, so it counts its own passes
             import geork2
 
-            return geork2.solve(model, lambda net: guided(net, y, spec, *scales), z, times, settings.geork2)
-        velocity = guided(network, y, spec, *scales)
+            return geork2.solve(model, velocity, z, times, settings.geork2)
         x = SOLVERS[settings.solver](velocity, z, times)
     return x, sum(rows) // len(z)
 
@@ -228,7 +228,8 @@ def draw(
     z = initial_noise(indices, loaded.spec.shape, settings.seed, settings.coupled).to(loaded.device)
     if source is not None:
         z = torch.lerp(z, source.to(z), t)
-    y = torch.tensor([labels[index] for index in indices], device=loaded.device)
+    classes = torch.tensor([labels[index] for index in indices], device=loaded.device)
+    y = flow.condition(classes, lambda: loaded.examples(indices, labels, settings.seed))
     x, passes = generate(loaded.model, loaded.spec, z, y, settings, t)
     require(x.isfinite().all(), "the samples are not finite: check the weights and the guidance scale")
     return x, passes

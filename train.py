@@ -122,9 +122,12 @@ def update(state: State, batches: list[Batch], lr_share: float, config: Config, 
     """One step, on a batch that comes in parts which fit in memory."""
     spec = state.spec
     cls_weight = config.cls_weight if spec.shape.cls else 0
+    state.net.train()  # here alone, so that a fork's dropout stays out of validation and sampling
+    torch.manual_seed(batches[0].seeds[0] + 1)  # for such a fork: it follows the seed, step and process
     for batch in batches:
         x = state.stats.standardize(send(batch.features, state.device))  # (B, 1+N, C), Sec. 3.1
-        y = send(batch.y, state.device)  # (B,), with some labels dropped to "no class"
+        y = flow.condition(send(batch.labels, state.device), partial(flow.Real, x, batch.rows))
+        y = flow.without_condition(y, send(batch.dropped, state.device), spec.shape.classes)
         t = send(flow.training_times(batch.u, spec.shift, config.schedule), state.device)  # (B,), Sec. 3.3
         noise = noise_like(x, batch.seeds)
         sync = WORLD == 1 or batch is batches[-1]  # gradients cross the network once a step
@@ -140,6 +143,7 @@ def update(state: State, batches: list[Batch], lr_share: float, config: Config, 
         with autocast(state.device, config.bf16 and isinstance(optimizer, Muon)):  # for its matrix products
             optimizer.step()
     state.model.zero_grad()
+    state.net.eval()
     state.step += 1
     for name, decay in EMA_DECAYS.items():
         move_average(state.averages[name], state.model, decay, state.step)
@@ -152,6 +156,8 @@ def move_average(average: RiT, model: RiT, decay: float, step: int) -> None:
     pairs = zip(average.parameters(), model.parameters(), strict=True)
     means, weights = zip(*[(mean, weight) for mean, weight in pairs if weight.requires_grad], strict=True)
     torch._foreach_lerp_(means, weights, 1 - decay)
+    for copy, buffer in zip(average.buffers(), model.buffers(), strict=True):  # such as a batch norm's
+        copy.copy_(buffer)
 
 
 def lr_factor(step: int, plan: Plan) -> float:
@@ -218,7 +224,7 @@ def starting_point(config: Config, cache: Cache, device: torch.device) -> Checkp
         check_source(released, released.flags() | {"standardize": True}, config, cache)
         micro_batch(config, official.XL, device)
         memory.require_disk(official.XL, config.tune, config.out, official.missing_bytes())
-    source = checkpoint.load_together(config.init_from, "ema", config.stats)
+    source = checkpoint.load_together(config.init_from, "ema", config.stats, tuning=True)
     check_source(source.spec, source.flags(), config, cache)
     if source.step and not source.split:
         cli.say(f"{config.init_from} has no record of its images, so it may have trained on held-out ones")
@@ -234,10 +240,13 @@ def check_source(spec: Spec, settled: dict[str, Any], config: Config, cache: Cac
         require(agrees, f"{flag(name)} comes from --init-from. Leave it out")
 
 
-def freeze_matrices(model: RiT) -> None:
+def freeze_matrices(model: RiT, fresh: Sequence[str] = ()) -> None:
     """DiffFit's way to fine-tune (Xie et al., 2023), without its extra scale factors."""
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(parameter.ndim == 1 or name == "labels")
+        require(
+            parameter.requires_grad or name not in fresh, f"--tune light would never train the new {name}"
+        )
 
 
 def micro_batch(config: Config, shape: Shape, device: torch.device) -> int:
@@ -283,7 +292,7 @@ def main(config: Config) -> dict[str, Any]:
 
         start = start.to(device)
         if config.tune == "light":
-            freeze_matrices(start.model)
+            freeze_matrices(start.model, start.fresh)
         state = State(start, make_optimizers(start.model, config.optimizer, plan.lr), EMA_DECAYS)
         run.begin(state, plan, cache)  # loads the last save, if there is one
         state.net = distribute(state.model, config.compile, config.checkpoint_activations)

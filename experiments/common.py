@@ -152,5 +152,5 @@ def synthetic(size: str, grid: int, device: torch.device) -> tuple[RiT, Spec]:
         key: torch.empty(value.shape, device=device).uniform_(-0.02, 0.02).add_("norm" in key)
         for key, value in layout.items()
     }
-    model = RiT.from_weights(shape, weights).to(device)
+    model = checkpoint.build(shape, weights, "random weights")[0].to(device)
     return model, Spec(shape, [], "dinov2-s", 16 * grid, flow.shift_for(256, 384))

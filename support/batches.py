@@ -28,7 +28,9 @@ SPLIT_ARRAYS = ("training", "held_out", "seen", "unseen")
 
 class Batch(NamedTuple):
     features: Tensor  # raw, in half precision: half the bytes to move to the GPU
-    y: Tensor
+    rows: np.ndarray  # in the cache
+    labels: Tensor
+    dropped: Tensor  # whether each one's condition is withheld
     u: Tensor  # uniform draws that become times
     seeds: list[int]  # one for each sample's noise
     share: float  # of the step's gradient, times the number of processes, since they average theirs
@@ -128,15 +130,18 @@ class Batches:
         """This process's share of one step's batch, cut into micro-batches."""
         rows = self.choose(step)
         rng = np.random.default_rng([self.seed, 1, step])
-        dropped = rng.random(self.batch) < self.label_dropout
-        y = torch.from_numpy(np.where(dropped, len(self.cache.classes), self.cache.labels[rows]))
+        labels = torch.from_numpy(self.cache.labels[rows])
+        dropped = torch.from_numpy(rng.random(self.batch) < self.label_dropout)
         u = torch.from_numpy(rng.random(self.batch, np.float32))
         mirrored = rng.random(self.batch) < 0.5
         seeds = rng.integers(2**62, size=self.batch)
 
         def micro_batch(part: np.ndarray) -> Batch:
             features = self.cache.read(rows[part], mirrored[part], pin=torch.cuda.is_available())
-            return Batch(features, y[part], u[part], seeds[part].tolist(), len(part) * WORLD / self.batch)
+            share = len(part) * WORLD / self.batch
+            return Batch(
+                features, rows[part], labels[part], dropped[part], u[part], seeds[part].tolist(), share
+            )
 
         mine = np.array_split(np.arange(self.batch), WORLD)[RANK]
         return [micro_batch(part) for part in np.array_split(mine, math.ceil(len(mine) / self.micro_batch))]

@@ -4,9 +4,11 @@ docs/formats.md lists a run's files.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -61,14 +63,26 @@ class Checkpoint:
     decoder: Path | None  # None stands for the released one
     step: int | None = None  # of a run's weights
     split: Split | None = None  # the images that they were trained on, if that is known
+    cache: Callable[[], Cache | None] = lambda: None  # which holds those, and is looked for only if needed
+    fresh: Sequence[str] = ()  # weights of a fine-tune that its source did not have
 
     @property
     def device(self) -> torch.device:
-        return self.model.labels.device
+        return next(self.model.parameters()).device
 
     def flags(self) -> dict[str, Any]:
         """The training flags that these weights settle."""
         return self.spec.flags() | {"standardize": bool(self.stats.mean.any())}
+
+    def examples(self, indices: Sequence[int], labels: list[int], seed: int) -> flow.Real:
+        """A training image of each of these pictures' classes, for a fork's condition."""
+        cache = self.cache()
+        if cache is None or self.split is None:
+            raise UserError("flow.condition asks for real images, but this run's cache is not where it was")
+        training = self.split.training
+        of_class = {y: training[cache.labels[training] == y] for y in {labels[i] for i in indices}}
+        rows = np.array([np.random.default_rng([seed, 1, i]).choice(of_class[labels[i]]) for i in indices])
+        return flow.Real(self.stats.standardize(cache.read(rows).to(self.device)), rows)
 
     def to(self, device: torch.device) -> "Checkpoint":
         return replace(self, model=self.model.to(device), stats=self.stats.to(device))
@@ -120,8 +134,10 @@ def decoder_of(folder: Path) -> Path | None:
     if own := decoders.first_in(folder, owner(folder)):
         return own
     cache = find_cache(read_run(owner(folder))[1])
+    if cache is None or not (fitted := decoders.first_in(cache.folder)):
+        return None
     split = split_of(folder, cache)
-    return decoders.first_in(cache.folder) if cache and split and cache.has_features(split.stats) else None
+    return fitted if split and cache.has_features(split.stats) else None
 
 
 def split_of(folder: Path, cache: Cache | None = None) -> Split | None:
@@ -162,15 +178,16 @@ def with_classes(source: Checkpoint, classes: list[str]) -> Checkpoint:
     weights = source.model.state_dict()
     if source.step is None:  # an official file's tensors are mapped from the disk
         weights = {key: value.clone() for key, value in weights.items()}
-    table = weights["labels"]
-    no_class = table[-1]
-    distance = (table[:-1] - no_class).std()
-    known = dict(zip(source.spec.classes, table[:-1], strict=True))
-    rows = [known.get(name, no_class + distance * torch.randn_like(no_class)) for name in classes]
-    weights["labels"] = torch.stack([*rows, no_class])
+    if "labels" in weights and "labels" not in source.fresh:  # a fork's condition may have no such table
+        *trained, no_class = weights["labels"]
+        distance = (torch.stack(trained) - no_class).std()
+        known = dict(zip(source.spec.classes, trained, strict=True))
+        rows = [known.get(name, no_class + distance * torch.randn_like(no_class)) for name in classes]
+        weights["labels"] = torch.stack([*rows, no_class])
     shape = replace(source.spec.shape, classes=len(classes))
     spec = replace(source.spec, shape=shape, classes=classes, guidance=default_guidance(classes))
-    return replace(source, model=RiT.from_weights(shape, weights), spec=spec)
+    model, resized = build(shape, weights, "the source", tuning=True)
+    return replace(source, model=model, spec=spec, fresh=[*source.fresh, *resized])
 
 
 def newest() -> str:
@@ -184,14 +201,34 @@ def newest() -> str:
     return name
 
 
-def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoint:
+def build(shape: Shape, weights: dict[str, Tensor], name: str, tuning: bool = False) -> tuple[RiT, list[str]]:
+    """A model that adopts these tensors, and the names of those that lack. Only in `tuning` may any."""
+    with torch.device("meta"):  # so that nothing is initialised only to be replaced
+        model = RiT(shape)
+    needed = {key: value.shape for key, value in model.state_dict().items()}
+    fitting = {key: value for key, value in weights.items() if value.shape == needed.get(key)}
+    fresh = [key for key in needed if key not in fitting]
+    unused = [key for key in weights if key not in needed]
+    for keys, cause, effect in ((fresh, "lacks", "start fresh"), (unused, "also has", "are left out")):
+        advice = "Use the model.py that it was trained with, or fine-tune it with --init-from"
+        require(tuning or not keys, f"{name} {cause} {', '.join(keys[:5])}. {advice}")
+        if keys:
+            say(f"{len(keys)} weight(s) {effect}: {', '.join(keys)}")
+    model.load_state_dict(fitting, strict=False, assign=True)
+    if any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers())):  # which a fork has added
+        model = RiT(shape)
+        model.load_state_dict(fitting, strict=False, assign=True)
+    return model.eval(), fresh
+
+
+def load(name: str, weights: str = "ema", stats: Path | None = None, tuning: bool = False) -> Checkpoint:
     require(weights in official.WEIGHT_SETS, f"'{weights}' is not one of {', '.join(official.WEIGHT_SETS)}")
     if name == "rit-xl":
-        return load_official(None, weights, stats)
+        return load_official(None, weights, stats, tuning)
     path = Path(name).parent if Path(name).name == STATE else Path(name)
     require(path.exists(), f"{name} does not exist (expected a run, an official .pth or rit-xl)")
     if path.is_file():
-        return load_official(path, weights, stats)
+        return load_official(path, weights, stats, tuning)
     require(stats is None, "--stats is for official checkpoints. A run holds its own statistics")
     spec, training = read_run(path)
     require((path / STATE).exists(), f"{path} has no {STATE}: it has not saved yet, or that was moved")
@@ -200,35 +237,38 @@ def load(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoi
         require(tensors, f"{path} holds no {weights} weights. A run that was saved for sampling has only ema")
         if training.get("tune") == "light" and weights != "ema":  # which alone holds the frozen weights
             tensors = read_tensors(path / STATE, "ema.")[0] | tensors
-        model = RiT.from_weights(spec.shape, tensors)
         step = record["step"]
-    loaded = Checkpoint(model, spec, load_stats(path), decoder_of(path), step)
+    model, fresh = build(spec.shape, tensors, name, tuning)
+    loaded = Checkpoint(model, spec, load_stats(path), decoder_of(path), step, fresh=fresh)
+    loaded.cache = partial(find_cache, read_run(owner(path))[1])
     with suppress(UserError):  # sampling can do without it
         loaded.split = split_of(path)
     return loaded
 
 
-def load_together(name: str, weights: str = "ema", stats: Path | None = None) -> Checkpoint:
+def load_together(
+    name: str, weights: str = "ema", stats: Path | None = None, tuning: bool = False
+) -> Checkpoint:
     """On every process. A run that is training may save between one's reading and another's."""
-    loaded = load(name, weights, stats)
+    loaded = load(name, weights, stats, tuning)
     same = len(set(gather(loaded.step))) == 1
     require(same, f"{name} saved new weights while the processes were loading it. Try again")
     return loaded
 
 
-def load_official(path: Path | None, weights: str, stats_path: Path | None) -> Checkpoint:
+def load_official(path: Path | None, weights: str, stats_path: Path | None, tuning: bool) -> Checkpoint:
     stats = official.read_stats(stats_path) if stats_path else None  # fail before a long download
     if stats_path and path is None:
         download.verify(stats_path, official.STATS_SHA256, str(stats_path))
-    model, flags = official.read_rit(path, weights)
+    shape, tensors, flags = official.read_rit(path, weights)
+    model, fresh = build(shape, tensors, str(path or "rit-xl"), tuning)
     stats = stats or official.read_stats(None)
-    shape = model.shape
     needed = (1 + shape.grid**2, shape.channels)
     mismatch = f"the statistics have shape {tuple(stats.mean.shape)}, but the model needs {needed}"
     require(stats.mean.shape == needed, f"{mismatch}. Pass --stats PATH")
     prediction = flags.get("pred_type", "x")
     require(prediction in ("x", "v"), f"{path} has a pred_type that is neither x nor v")
-    return Checkpoint(model, official_spec(shape, prediction), stats, None)
+    return Checkpoint(model, official_spec(shape, prediction), stats, None, fresh=fresh)
 
 
 def official_spec(shape: Shape, prediction: str = "x") -> Spec:

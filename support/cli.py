@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from support import devices
 from support.devices import RANK
-from support.errors import UserError
+from support.errors import UserError, is_out_of_memory
 
 
 class Flags:
@@ -43,11 +43,11 @@ def run[T](main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: s
         result = main(parse(config_type, sys.argv[1:], description=sys.modules[main.__module__].__doc__))
     except (UserError, OSError) as error:
         sys.exit(f"error: {error}")
-    except (MemoryError, RuntimeError) as error:  # only CUDA has an exception type for this
-        if isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error):
+    except (MemoryError, RuntimeError) as error:
+        if is_out_of_memory(error):
             sys.exit(f"error: out of memory. Lower {smaller}")
         if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-            sys.exit(f"error: compiling failed ({str(error).strip().splitlines()[0]}). Pass --no-compile")
+            error.add_note("This arose while compiling. --no-compile runs the code as it is written")
         raise
     except KeyboardInterrupt:
         sys.exit(130)

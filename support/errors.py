@@ -37,3 +37,8 @@ def reading(path: Path, kind: str) -> Iterator[None]:
     except Exception as error:
         cause = " ".join(str(error).split())[:200]
         raise UserError(f"cannot read {path} as {kind} ({type(error).__name__}: {cause})") from error
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """Only CUDA has an exception type for this."""
+    return isinstance(error, MemoryError) or "out of memory" in str(error) or "allocate memory" in str(error)

@@ -4,17 +4,18 @@ import json
 import math
 import secrets
 import time
+import traceback
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 import flow
 from support import copies
@@ -23,7 +24,7 @@ from support.checkpoint import STATE
 from support.classes import synonyms
 from support.cli import progress, say
 from support.devices import RANK, WORLD, autocast, total
-from support.errors import require
+from support.errors import UserError, is_out_of_memory, require
 from support.figures import plot, save_sheet
 from support.files import atomic, require_held
 from support.run import Run, State
@@ -86,23 +87,29 @@ class FixedLoss:
 
     @torch.no_grad()
     def __call__(self, net: flow.Net, rows: np.ndarray, draws: int, as_trained: bool = False) -> float:
-        """The paper's loss, unless `as_trained`. The times are the paper's either way."""
+        """The paper's loss. `as_trained`, it reads the output and weighs [CLS] as this run does."""
         state = self.state
         cache = self.batches.cache
-        formula = flow.flow_loss if as_trained else papers_loss
         cls_weight = (self.trained_cls_weight if as_trained else CLS_WEIGHT) * state.spec.shape.cls
         rows = np.resize(rows[spread(len(rows), draws)], draws)
         u = (torch.from_numpy(np.random.default_rng(0).permutation(draws)) + 0.5) / draws
         times = torch.sigmoid(-torch.special.ndtri(u) - math.log(state.spec.shift)).clamp(1e-3, 1 - 1e-3)
+        prediction = state.spec.prediction
+
+        def velocity(z: Tensor, t: Tensor, y: Tensor) -> Tensor:
+            return flow.to_velocity(net(z, t, y), z, t, prediction)
+
+        measured, output = (velocity, "v") if as_trained else (net, prediction)
         summed = 0.0
         for part in torch.arange(draws).split(self.batches.micro_batch):
             chosen = rows[part.numpy()]
             x = state.stats.standardize(cache.read(chosen).to(state.device))
-            y = torch.from_numpy(cache.labels[chosen]).to(state.device)
+            labels = torch.from_numpy(cache.labels[chosen]).to(state.device)
+            y = flow.condition(labels, partial(flow.Real, x, chosen))
             t = times[part].to(state.device)
             noise = noise_like(x, part.tolist())
             with autocast(state.device, self.bf16), torch.compiler.set_stance("force_eager"):
-                loss = formula(net, x, y, t, noise, cls_weight, state.spec.prediction)
+                loss = papers_loss(measured, x, y, t, noise, cls_weight, output)
             summed += loss.item() * len(part)
         return summed / draws
 
@@ -116,9 +123,7 @@ class Guard:
     def __init__(self, loss: FixedLoss) -> None:
         self.loss = loss
         self.nets = [loss.state.model, loss.state.averages["ema"]]
-        # An untrained model outputs zeros, in whatever form a fork has given its output.
-        with self.nets[1].register_forward_hook(lambda _, __, output: tree_map(torch.zeros_like, output)):
-            self.untrained = self.measure(self.nets[1])
+        self.untrained = self.measure(lambda z, t, y: torch.zeros_like(z))
         self.best = [self.measure(net) for net in self.nets]
 
     def measure(self, net: flow.Net) -> float:
@@ -242,6 +247,12 @@ class Monitor:
             yield
         except Exception as error:
             say(f"no {what} at step {self.state.step} ({type(error).__name__}: {str(error)[:200]})")
+            if (
+                what != "wandb"
+                and not isinstance(error, (UserError, OSError))
+                and not is_out_of_memory(error)
+            ):
+                say(traceback.format_exc())  # a bug, perhaps in a fork
         if self.run.decoder:
             self.run.decoder.cpu()
 
@@ -292,13 +303,14 @@ class Monitor:
     def finish(self) -> dict[str, Any]:
         """The last pictures, and the run's result."""
         self.run.finish()
-        if len(self.meter.ends) > 1:  # the median leaves out compiling, saves and previews
-            say(f"{1000 * np.median(np.diff(self.meter.ends)):.1f} ms a step")
         self.show()
         if self.wandb:
             with self.optional("wandb"):
                 self.wandb.finish()
         result: dict[str, Any] = self.records[-1] if self.records else {"step": self.state.step}
+        if len(self.meter.ends) > 1:  # the median leaves out compiling, saves and previews
+            result["step_seconds"] = float(np.median(np.diff(self.meter.ends)))
+            say(f"{1000 * result['step_seconds']:.1f} ms a step")
         with self.optional("copy check"):
             result |= self.check_copies()
         return result | {"out": self.folder}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from flow import Stats
-from model import SIZES, RiT, Shape, position_table
+from model import SIZES, Shape, position_table
 from support import download
 from support.errors import UserError, reading, require
 
@@ -95,7 +95,7 @@ def rename(weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tenso
     return renamed
 
 
-def convert_rit(official: dict[str, Tensor]) -> RiT:
+def convert_rit(official: dict[str, Tensor]) -> tuple[Shape, dict[str, Tensor]]:
     """The shapes tell the architecture; the stored flags cannot be trusted to."""
     weights = rename(official, RIT_NAMES)
     weights["patch_in.weight"] = weights["patch_in.weight"].flatten(1)  # stored as a 1x1 convolution
@@ -112,7 +112,7 @@ def convert_rit(official: dict[str, Tensor]) -> RiT:
         context_start=8 if depth == 28 else depth // 3,  # stored nowhere; true of every official size
         cls="cls_in.weight" in weights,
     )
-    return RiT.from_weights(shape, weights)
+    return shape, weights
 
 
 def convert_decoder(official: dict[str, Tensor], grid: int) -> tuple[dict[str, int], dict[str, Tensor]]:
@@ -142,13 +142,13 @@ def missing_bytes() -> float:
     return sum(size for file, size in sizes.items() if not download.in_hub_cache(*file))
 
 
-def read_rit(path: Path | None, weights: str) -> tuple[RiT, dict[str, Any]]:
-    """The model, and the flags it was trained with. No path means the released RiT-XL."""
+def read_rit(path: Path | None, weights: str) -> tuple[Shape, dict[str, Tensor], dict[str, Any]]:
+    """The model's shape and weights, and the flags it was trained with. No path means the released RiT-XL."""
     advice = ADVICE.format("its path")
     path = path or download.from_hub(*XL_FILE, "about 13.5 GB", advice)
     with reading(path, "an official RiT checkpoint"):
         stored = unpickle(path)
-        return convert_rit(stored[WEIGHT_SETS[weights]]), vars(stored.get("args", argparse.Namespace()))
+        return *convert_rit(stored[WEIGHT_SETS[weights]]), vars(stored.get("args", argparse.Namespace()))
 
 
 def read_stats(path: Path | None) -> Stats:

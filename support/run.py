@@ -56,7 +56,7 @@ class State:
         self, start: Checkpoint, optimizers: Optimizer | list[Optimizer], averages: Iterable[str]
     ) -> None:
         self.start = start
-        self.model = start.model
+        self.model = start.model.eval()
         self.net: Any = start.model  # what a step calls, which train.py may wrap
         self.spec = start.spec
         self.stats = start.stats
@@ -146,6 +146,7 @@ class Run:
         """Load the last save, if there is one, and write all of the run but its weights."""
         self.state = state
         self.plan = plan
+        state.start.cache = lambda: cache
         if self.recorded:
             state.unpack(self.folder / STATE)
             useful = state.step < plan.steps or (state.step == plan.steps and plan.lr == self.recorded["lr"])

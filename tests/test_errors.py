@@ -128,7 +128,7 @@ def test_an_official_file_needs_every_weight_and_nothing_else():
     assert checkpoint.load("bare.pth", stats=TINY_STATS).spec.shape.depth == 3
     del weights["net.blocks.1.mlp.w3.bias"]
     torch.save({"model_ema1": weights}, "partial.pth")
-    with pytest.raises(UserError, match="Missing key"):
+    with pytest.raises(UserError, match="lacks blocks.1.mlp.down.bias"):
         checkpoint.load("partial.pth", stats=TINY_STATS)
 
 

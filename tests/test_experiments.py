@@ -4,13 +4,11 @@ import shlex
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
 
 import agreement
 import attention
 import bench
 import common
-import geork2_paper
 import geork2_study
 import numpy as np
 import pytest
@@ -23,12 +21,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import decode
 import demo
-import geork2
-import sample
 import train
 from model import RiT
 from support.cache import Cache
-from support.checkpoint import Spec
 from support.decoders import ViTDecoder
 from support.errors import UserError
 from support.images import Images
@@ -90,14 +85,6 @@ def test_solver_study(pipeline):
     assert fine < coarse
 
 
-def test_geork2_study(pipeline):
-    call(
-        geork2_study, "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2, "--steps", 3
-    )
-    assert [row["passes"] for row in table("out/geork2/rivals-unguided.md")[:4]] == ["49", "4", "4", "4"]
-    assert len(table("out/geork2/forms-guided.md")) == len(geork2_study.FORMS)
-
-
 def test_geork2s_cost_is_the_time_outside_the_blocks(monkeypatch):
     """On this clock, a pass through the blocks takes 4 seconds, and the head 1."""
     model, spec = common.synthetic("nano", 2, torch.device("cpu"))
@@ -112,23 +99,14 @@ def test_geork2s_cost_is_the_time_outside_the_blocks(monkeypatch):
     assert [(row["blocks"], row["the rest"]) for row in rows] == [("52.000 s", f"{22 / 52:.1%}")] * 2
 
 
-def test_every_form_of_the_geometry_acts_in_its_own_way():
-    model, ends = random_model(), []
-    spec, z = Spec(model.shape, [], "", 64, 4.9), sample.initial_noise([0], model.shape, 0)
-    for options, parts in [({}, {}), *geork2_study.FORMS.values()]:
-        settings = sample.Settings(solver="geork2", geork2=options | {"rank": 8}, guidance=1, bf16=False)
-        with patch.dict(vars(geork2), parts):
-            ends.append(sample.generate(model, spec, z, torch.tensor([0]), settings)[0].flatten())
-    assert torch.pdist(torch.stack(ends)).min() > 3e-4 * ends[0].norm()  # rounding is a hundredth of that
-
-
 def test_the_appendix_is_measured_at_equal_passes(pipeline, monkeypatch):
-    monkeypatch.setattr(geork2_paper, "ROWS", {"paper": geork2_paper.PAPER})
+    monkeypatch.setattr(geork2_study, "ROWS", {"paper": geork2_study.PAPER})
     flags = "--ckpt", pipeline / "run", "--reference", pipeline / "photos", "--num", 2, "--passes", 4
-    out = call(geork2_paper, *flags)["out"]
+    out = call(geork2_study, *flags, "--steps", 3)["out"]
+    assert [row["passes"] for row in table(out / "rivals-unguided.md")[:4]] == ["49", "4", "4", "4"]
     assert len(table(out / "ablation.md")[0]) == 5 and (out / "paths.png").is_file()
     sampler = common.Sampler(str(pipeline / "run"))
-    variants = [replace(geork2_paper.variant({}, interval, 6), guidance=1) for interval in (1, 2, 3, 5)]
+    variants = [replace(geork2_study.variant({}, interval, 6), guidance=1) for interval in (1, 2, 3, 5)]
     assert [sampler.draw(variant, 1)[1] for variant in variants] == [6] * 4
 
 
@@ -136,7 +114,7 @@ def test_the_spectrum_is_the_share_of_variance_in_the_top_directions():
     tokens = np.random.default_rng(0).normal(size=(200, 128)) * 0.99 ** np.arange(128) + 3
     variances = np.linalg.svd(tokens - tokens.mean(axis=0), compute_uv=False) ** 2
     blocks = torch.from_numpy(tokens).expand(4, 1, 1, -1, -1)
-    row = geork2_paper.spectrum(random_model(width=128), blocks)[0]
+    row = geork2_study.spectrum(random_model(width=128), blocks)[0]
     for rank in (64, 7):  # 7 of 128 is the paper's 64 of 1152
         assert row[f"energy in the top {rank}"] == f"{variances[:rank].sum() / variances.sum():.1%}"
 

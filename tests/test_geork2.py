@@ -42,19 +42,23 @@ def generate(indices=(0, 1, 2), solver="geork2", steps=10, guidance=2.0, schedul
 @pytest.mark.parametrize("options", [{}, PAPER | {"rank": 3}, LINEAR])
 def test_second_order_on_a_known_solution(options):
     """The blocks supply all of dz/dt = 2 t z, whose solution is z(0) exp(t^2)."""
-    model = SimpleNamespace(
-        shape=SimpleNamespace(depth=1),
-        embed=lambda z, t, y: (z, t[:, None, None]),
-        layers=lambda h, t, y: [h + 2 * t * h],
-        head=lambda h, t: h,
-    )
+
+    class Model:
+        shape = SimpleNamespace(depth=1)
+
+        def layers(self, h, t, y):
+            return [h + 2 * t * h]
+
+    model = Model()
     start = normal(2, 20, 8)
 
-    def guide(net):
-        return lambda z, t: net(z, z.new_full((2,), t), torch.zeros(2)) - z
+    def velocity(z, t):
+        return model.layers(z, z.new_full((2, 1, 1), t), torch.zeros(2))[-1] - z
 
     def error(steps):
-        z, passes = geork2.solve(model, guide, start, [(i / steps) ** 1.3 for i in range(steps + 1)], options)
+        z, passes = geork2.solve(
+            model, velocity, start, [(i / steps) ** 1.3 for i in range(steps + 1)], options
+        )
         assert passes == steps + 1
         return (z - start * torch.e).norm().item()
 
@@ -156,10 +160,11 @@ def test_no_state_leaks_between_runs_or_samples(interval):
 def test_a_branch_that_starts_late_runs_for_real_on_its_own_label():
     model = random_model()
     net, z, t = geork2.Forecaster(model, 1, Settings()), normal(1, 17, 12).float(), torch.tensor([0.5])
-    net(z, t, torch.tensor([0]))
+    expected = model(z.repeat(2, 1, 1), t.repeat(2), torch.tensor([0, 3]))
+    model.layers = net
+    model(z, t, torch.tensor([0]))
     net.t, net.real = 0.5, False
-    both = net(z.repeat(2, 1, 1), t.repeat(2), torch.tensor([0, 3]))
-    torch.testing.assert_close(both, model(z.repeat(2, 1, 1), t.repeat(2), torch.tensor([0, 3])))
+    torch.testing.assert_close(model(z.repeat(2, 1, 1), t.repeat(2), torch.tensor([0, 3])), expected)
     assert net.passes == 2
 
 

@@ -146,7 +146,8 @@ def layout(name):
 def test_xl_layout_parity():
     """Loading is strict, so a key or shape that differs on either side raises."""
     tensors, stored = layout("rit_xl_layout.json")
-    assert official.convert_rit(tensors).shape == Shape(384, 16, 1000, **SIZES["xl"])
+    model, _ = checkpoint.build(*official.convert_rit(tensors), "xl")
+    assert model.shape == Shape(384, 16, 1000, **SIZES["xl"])
     with torch.device("meta"):
         ours = RiT(Shape(384, 16, 1000, **SIZES["xl"]))
     assert len(ours.state_dict()) == stored["num_tensors"]

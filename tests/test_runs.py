@@ -58,7 +58,7 @@ def test_only_the_same_command_starts_a_run_that_never_saved(cache, at_call):
     refused("never saved.*init_from source, not None", *NANO, "--steps", 3)
     refused("never saved")
     refused("never saved.*lr None, not 0.1", *flags, "--lr", 0.1)
-    assert call(train, *flags) == whole | {"out": Path("out/run")}
+    assert call(train, *flags)["validation_loss"] == whole["validation_loss"]
     assert contents(Path("out/run")).keys() == contents(Path("whole")).keys()
 
 

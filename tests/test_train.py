@@ -91,7 +91,10 @@ def test_each_epoch_sees_every_image_once_with_flips_and_dropped_labels(tmp_path
     features = (torch.arange(50.0)[:, None] + torch.tensor([0, 0.5]))[..., None, None].expand(-1, -1, 17, 24)
     cache = Cache(write_cache(tmp_path / "cache", features, torch.arange(50) % 2, ["even", "odd"]))
     batches = [batch for step in range(100) for batch in whole(cache, 20, 7).draw(step)]
-    seen, y = torch.cat([b.features[:, 0, 0] for b in batches]), torch.cat([b.y for b in batches])
+    seen, y = (
+        torch.cat([b.features[:, 0, 0] for b in batches]),
+        torch.cat([b.labels.masked_fill(b.dropped, 2) for b in batches]),
+    )
     epochs = seen.long().view(40, 50)
     assert (epochs.sort().values == torch.arange(50)).all() and not torch.equal(epochs[0], epochs[1])
     assert (seen.frac() > 0).float().mean() == pytest.approx(0.5, abs=0.04)
@@ -112,7 +115,9 @@ def test_an_update_is_clipped_adam_and_both_averages(cache):
         train.update(ours, [batch], 0.5, train.Config(bf16=False), meter)
         assert meter.current.pop("grad_norm") > 1  # so clipping acts
         x, t = cache.stats.standardize(batch.features), flow.training_times(batch.u, 1.0)
-        flow.flow_loss(twin, x, batch.y, t, noise_like(x, batch.seeds), 0.2).backward()
+        flow.flow_loss(
+            twin, x, batch.labels.masked_fill(batch.dropped, 3), t, noise_like(x, batch.seeds), 0.2
+        ).backward()
         torch.nn.utils.clip_grad_norm_(twin.parameters(), 1)
         adam.step()
         adam.zero_grad()
