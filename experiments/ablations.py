@@ -29,7 +29,6 @@ ABLATIONS = (
 class Config(compare.Config):
     cache: Path = Path("out/demo/cache")
     out: Path = Path("out/ablations")
-    variants: tuple[str, ...] = ABLATIONS
     sampling: str = f"{compare.Config.sampling} --guidance 1"
     base_cache: Path | None = None
     """The same images through dinov2-b, with a decoder. Without it, that row is left out."""
@@ -37,7 +36,7 @@ class Config(compare.Config):
 
 def main(config: Config) -> dict[str, Any]:
     base = [f"DINOv2-B=--cache {shlex.quote(str(config.base_cache))}"] if config.base_cache else []
-    return compare.main(replace(config, variants=(*config.variants, *base)))
+    return compare.main(replace(config, variants=[*(config.variants or [ABLATIONS]), tuple(base)]))
 
 
 if __name__ == "__main__":

@@ -7,31 +7,32 @@ their baseline, and an edit never meets an old result.
 import hashlib
 import io
 import json
+import multiprocessing
 import os
-import re
+import runpy
 import shutil
+import signal
 import subprocess
 import sys
 import tarfile
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import pairwise
+from multiprocessing import connection, forkserver
 from pathlib import Path
-from threading import Lock
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from support import cli, devices, files, run
-from support.errors import UserError, require
+from support import cli, devices, files
+from support.errors import require
 from support.files import samples_record
+from support.run import ROOT, sources
 
 DIVERGED = "Run again with a lower --lr"
-
-
-class Diverged(UserError):
-    pass
+# Imported once for all jobs, since that takes longer than a short run.
+PRELOADED = ["torch", "torch._dynamo", "timm", "scipy.stats", "matplotlib.figure", "tyro"]
 
 
 def digest(*parts: Any) -> str:
@@ -39,11 +40,11 @@ def digest(*parts: Any) -> str:
 
 
 def read_code(root: Path) -> dict[str, bytes]:
-    return {path.relative_to(root).as_posix(): path.read_bytes() for path in run.sources(root)}
+    return {path.relative_to(root).as_posix(): path.read_bytes() for path in sources(root)}
 
 
 def code_at(revision: str) -> dict[str, bytes]:
-    command = ["git", "-C", str(run.ROOT), "archive", "--end-of-options", revision]
+    command = ["git", "-C", str(ROOT), "archive", "--end-of-options", revision]
     done = subprocess.run(command, capture_output=True)
     require(done.returncode == 0, f"--against {revision}: {done.stderr.decode().strip()}")
     with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(done.stdout)) as archive:
@@ -67,7 +68,6 @@ class Trial:
     training: tuple[str, ...]
     sampling: tuple[str, ...]
     inputs: str  # identifies the cache and any weights to start from
-    decoder: str  # identifies the decoder
 
     @property
     def run(self) -> Path:
@@ -75,7 +75,7 @@ class Trial:
 
     @property
     def samples(self) -> Path:
-        return self.run.parents[1] / "samples" / digest(self.run.name, self.sampling, self.decoder)
+        return self.run.parents[1] / "samples" / digest(self.run.name, self.sampling)
 
     def metrics(self) -> list[dict[str, float]]:
         return [json.loads(line) for line in (self.run / "metrics.jsonl").read_text().splitlines()]
@@ -84,9 +84,37 @@ class Trial:
         """The last value that training is given for it."""
         return dict(pairwise(self.training))[name]
 
-    def step_seconds(self) -> float:
-        log = self.run.with_suffix(".log").read_text(encoding="utf-8", errors="replace")
-        return float(["0", *re.findall(r"([\d.]+) ms a step", log)][-1]) / 1000
+    def result(self) -> dict[str, Any]:
+        """What train.py gave."""
+        return json.loads(self.run.with_suffix(".json").read_text())
+
+
+class Job(NamedTuple):
+    name: str
+    script: Path
+    flags: tuple[str, ...]
+    out: Path  # beside it go its messages as .log, and its result as .json
+
+
+def work(job: Job, processes: int, threads: int) -> None:
+    """In a new process, which has torch imported already: run a script of the job's own code."""
+    ours = {path.stem for path in job.script.parent.iterdir()}
+    for name in [name for name in sys.modules if name.partition(".")[0] in ours - {"__main__"}]:
+        del sys.modules[name]  # as compare.py imported it, from the working tree
+    os.environ["OMP_NUM_THREADS"] = str(threads)
+    torch.set_num_threads(threads)
+    sys.path = [str(job.script.parent), *(path for path in sys.path if Path(path).resolve() != ROOT)]
+    sys.argv = [str(job.script), *job.flags, "--out", str(job.out)]
+    for suffix, stream in ((".stdout", sys.stdout), (".log", sys.stderr)):
+        os.dup2(
+            os.open(job.out.with_suffix(suffix), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666),
+            stream.fileno(),
+        )
+    if processes == 1:
+        runpy.run_path(sys.argv[0], run_name="__main__")
+    else:
+        torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}", "--"]
+        os.execv(sys.executable, [sys.executable, *torchrun, *sys.argv])
 
 
 @dataclass
@@ -94,66 +122,79 @@ class Launcher:
     jobs: int
     processes: int
 
+    def __post_init__(self) -> None:
+        forkserver.set_forkserver_preload(PRELOADED)
+        forkserver.ensure_running()  # it imports while the judge loads
+
     def run(self, trials: list[Trial], essential: str) -> set[str]:
         """Train and sample them all. Returns the variants that diverged, which the essential one must not."""
-        diverged = set()
-        locks = {trial.run: Lock() for trial in trials}  # variants that differ in sampling alone share a run
-
-        def complete(trial: Trial) -> None:
-            try:
-                with locks[trial.run]:
-                    self.train(trial)
-                    self.sample(trial)
-            except Diverged as error:
-                if trial.name == essential:
-                    raise
-                cli.say(str(error))
-                diverged.add(trial.name)
-
-        with ThreadPoolExecutor(self.jobs) as pool, cli.progress("runs", len(trials)) as bar:
-            for _ in pool.map(complete, trials):
-                bar.update()
+        training = [Job(t.name, t.code / "train.py", t.training, t.run) for t in trials]
+        ruined = self.complete("train", training, essential)
+        diverged = {trial.name for trial in trials if trial.run in ruined}
+        sampling = [
+            Job(t.name, t.code / "sample.py", (*t.sampling, "--ckpt", str(t.run)), t.samples)
+            for t in trials
+            if t.name not in diverged
+        ]
+        self.complete("sample", sampling, essential)
         return diverged
 
-    def step_seconds(self, probe: Trial) -> float:
+    def step_seconds(self, probe: Trial, essential: str) -> float | None:
         """Timed once for each way of sharing the machine, so that a resumed comparison keeps its lengths."""
         probe = replace(probe, inputs=digest(probe.inputs, self, torch.get_num_threads(), devices.best()))
-        if not (probe.run / "result.json").exists():
+        if not probe.run.with_suffix(".json").exists():
             shutil.rmtree(probe.run, ignore_errors=True)  # the rest of a stopped one would be too few steps
-        self.train(probe)
-        return probe.step_seconds()
+        if self.complete(
+            "time", [Job(probe.name, probe.code / "train.py", probe.training, probe.run)], essential
+        ):
+            return None
+        cause = f"{probe.name}: its train.py reports no step_seconds, which --equal time needs"
+        require("step_seconds" in probe.result(), f"{cause}. Give the variant its own --steps instead")
+        return probe.result()["step_seconds"]
 
-    def train(self, trial: Trial) -> None:
-        if not (trial.run / "result.json").exists():
-            result = self.launch(trial.name, trial.code / "train.py", trial.training, trial.run)
-            files.write_json(trial.run / "result.json", result)
-
-    def sample(self, trial: Trial) -> None:
-        if not samples_record(trial.samples).get("complete"):
-            flags = (*trial.sampling, "--ckpt", str(trial.run))
-            self.launch(trial.name, trial.code / "sample.py", flags, trial.samples)
-
-    def launch(self, name: str, script: Path, flags: tuple[str, ...], out: Path) -> dict[str, Any]:
-        """The script's result. Its messages go to a log beside its folder."""
-        torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={self.processes}", "--"]
-        command = [
-            sys.executable,
-            *(torchrun if self.processes > 1 else []),
-            str(script),
-            *flags,
-            "--out",
-            str(out),
-        ]
+    def complete(self, label: str, jobs: list[Job], essential: str) -> set[Path]:
+        """Run those that have no result yet, each once. Returns the folders of those that diverged."""
+        waiting = list({job.out: job for job in reversed(jobs) if not is_done(job)}.values())
         threads = max(torch.get_num_threads() // (self.jobs * self.processes), 1)
-        environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-        log = out.with_suffix(".log")
-        log.parent.mkdir(exist_ok=True)
-        with open(log, "ab") as file:
-            start = file.tell()
-            done = subprocess.run(command, stdout=subprocess.PIPE, stderr=file, env=environment)
-        if done.returncode:
-            lines = log.read_bytes()[start:].decode(errors="replace").splitlines() or ["no message"]
-            cause = next((line for line in lines if line.startswith("error: ")), lines[-1])
-            error = Diverged if DIVERGED in cause else UserError
-            raise error(f"{name}: {script.name} failed: {cause.removeprefix('error: ')} (see {log})")
-        return json.loads(done.stdout.splitlines()[-1])
+        context = multiprocessing.get_context("forkserver")
+        running: dict[Any, tuple[Any, Job]] = {}
+        ruined = set()
+        with ExitStack() as stack, cli.progress(label, len(waiting)) as bar:
+            before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+            stack.callback(signal.signal, signal.SIGTERM, before)
+            while waiting or running:
+                while waiting and len(running) < self.jobs:
+                    job = waiting.pop()
+                    job.out.parent.mkdir(exist_ok=True)
+                    process = context.Process(target=work, args=(job, self.processes, threads))
+                    process.start()
+                    stack.callback(process.join)
+                    stack.callback(process.terminate)  # at which training saves, and stops
+                    running[process.sentinel] = process, job
+                for sentinel in connection.wait(running):
+                    process, job = running.pop(sentinel)
+                    process.join()
+                    if not collect(job, process.exitcode, may_diverge=job.name != essential):
+                        ruined.add(job.out)
+                    bar.update()
+        return ruined
+
+
+def is_done(job: Job) -> bool:
+    return job.out.with_suffix(".json").exists() or bool(samples_record(job.out).get("complete"))
+
+
+def collect(job: Job, status: int, may_diverge: bool) -> bool:
+    """Keep the result of a job that has ended. False if it diverged."""
+    output = job.out.with_suffix(".stdout")
+    if status == 0:
+        files.write_json(job.out.with_suffix(".json"), json.loads(output.read_bytes().splitlines()[-1]))
+        output.unlink()
+        return True
+    log = job.out.with_suffix(".log")
+    lines = log.read_text(errors="replace").splitlines() or ["no message"]
+    cause = next((line for line in lines if line.startswith("error: ")), lines[-1])
+    message = f"{job.name}: {job.script.name} failed: {cause.removeprefix('error: ')} (see {log})"
+    require(may_diverge and DIVERGED in cause, message)
+    cli.say(message)
+    return False

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import time
 from pathlib import Path
 
 import ablations
@@ -9,16 +11,14 @@ import pytest
 import scipy
 import torch
 import trials
-from helpers import call, commit_checkout, make_photos
+from helpers import call, command, commit_checkout, git, make_photos
 
 import decode
 import encode
-import sample
 import train
 from support import batches, pretrained
 from support.cache import Cache, pixel_hashes
 from support.errors import UserError
-from support.monitor import Monitor
 
 RECIPE = "--recipe=--model nano --batch 2"
 
@@ -31,18 +31,14 @@ def tiny(pipeline):
 
 @pytest.fixture
 def launched(monkeypatch):
-    """The scripts run in this process, to spare their start-up. A step takes a millisecond an image."""
-    calls = []
-
-    def launch(self, name, script, flags, out):
-        calls.append(script.stem)
-        return call({"train": train, "sample": sample}[script.stem], *flags, "--out", out)
-
-    monkeypatch.setattr(trials.Launcher, "launch", launch)
-    monkeypatch.setattr(Monitor, "show", lambda self: None)  # nothing here needs its pictures
-    monkeypatch.setattr(Monitor, "check_copies", lambda self: {})
-    monkeypatch.setattr(trials.ThreadPoolExecutor, "map", staticmethod(map))  # train.py needs the main thread
-    monkeypatch.setattr(trials.Trial, "step_seconds", lambda self: int(self.flag("--batch")) / 1000)
+    """The script of each job that ran. On this clock, a step takes a millisecond an image."""
+    calls, collect, result = [], trials.collect, trials.Trial.result
+    monkeypatch.setattr(
+        trials, "collect", lambda job, *a, **k: calls.append(job.script.stem) or collect(job, *a, **k)
+    )
+    monkeypatch.setattr(
+        trials.Trial, "result", lambda t: result(t) | {"step_seconds": int(t.flag("--batch")) / 1000}
+    )
     return calls
 
 
@@ -50,9 +46,15 @@ def flags_of(run):
     return json.loads((run / "run.json").read_text())["training"]
 
 
-def test_the_uncertainty_is_students_interval_for_pairs():
-    baseline, variant = [300, 340, 280, 310], [270, 322, 240, 290]
-    interval = scipy.stats.ttest_rel(variant, baseline).confidence_interval()
+@pytest.mark.parametrize(
+    "baseline, variant, test",
+    [
+        ([300, 340, 280, 310], [270, 322, 240, 290], scipy.stats.ttest_rel),  # the seeds' luck is shared
+        ([211.6, 210.5, 226.6], [198.4, 191.4, 195.3], scipy.stats.ttest_ind),  # pairs alone could not tell
+    ],
+)
+def test_the_uncertainty_is_the_narrower_of_students_intervals(baseline, variant, test):
+    interval = test(variant, baseline).confidence_interval(0.97)
     result = compare.verdict(baseline, variant)
     assert result["change"] - result["uncertainty"] == pytest.approx(interval.low)
     assert result["change"] + result["uncertainty"] == pytest.approx(interval.high)
@@ -60,26 +62,28 @@ def test_the_uncertainty_is_students_interval_for_pairs():
 
 
 def test_noise_seldom_gets_a_verdict():
-    draws = np.random.default_rng(0).normal(300, 10, (1000, 2, 3))
+    draws = np.random.default_rng(0).normal(300, 10, (1000, 2, 4))
     assert np.mean([compare.verdict(*pair)["verdict"] != "within noise" for pair in draws]) < 0.06
     assert compare.verdict([300, 340, 280], [299, 339, 279])["verdict"] == "within noise"
     assert compare.verdict([300], [100])["verdict"] == "within noise"
 
 
-def test_an_edit_is_judged_against_a_revision_and_never_by_an_old_result(tiny, monkeypatch, at_call):
+def test_an_edit_is_judged_against_a_revision_and_never_by_an_old_result(tiny, monkeypatch):
     root = commit_checkout(Path("fork").absolute())
-    monkeypatch.setattr("support.run.ROOT", root)
+    for owner in ("support.run", "trials"):
+        monkeypatch.setattr(f"{owner}.ROOT", root)
     flow = (root / "flow.py").read_text()
     (root / "flow.py").write_text(flow.replace("error.square()", "0.5 * error.square()"))
-    flags = *tiny, "--against", "HEAD", "--seeds", 1, "--jobs", 1
+    flags = *tiny, "--against", "HEAD", "--seeds", 1
     first = call(compare, *flags)
     results = first["baseline"], first["variants"]["working tree"]
-    whole, half = (json.loads((result["runs"][0] / "result.json").read_text()) for result in results)
+    whole, half = (json.loads(result["runs"][0].with_suffix(".json").read_text()) for result in results)
     assert half["loss"] == pytest.approx(whole["loss"] / 2, rel=0.01)
     assert half["validation_loss"] == pytest.approx(whole["validation_loss"], rel=0.01)
     assert results[0]["seconds"] > 0
 
-    launches = at_call(trials.Launcher, "launch", 0, None)
+    launches, collect = [], trials.collect
+    monkeypatch.setattr(trials, "collect", lambda *a, **k: launches.append(a) or collect(*a, **k))
     assert call(compare, *flags) == first and not launches
     (root / "flow.py").write_text("raise ValueError('half an idea')")
     with pytest.raises(UserError, match="working tree: train.py failed: ValueError: half an idea"):
@@ -94,12 +98,20 @@ def test_an_edit_is_judged_against_a_revision_and_never_by_an_old_result(tiny, m
 
 def test_seeds_are_paired_and_time_can_be_equal(tiny, launched, monkeypatch):
     monkeypatch.setattr(compare, "PROBE_STEPS", 3)
-    variants = "$x^$ y=--batch 1 --seed 10", "euler=| --solver euler"
-    result = call(compare, *tiny, "--seeds", 2, "--jobs", 1, "--equal", "time", "--variants", *variants)
+    variants = "$x^$ |<b>\ny=--batch 1 --seed 10", "euler=| --solver euler"
+    result = call(
+        compare, *tiny, "--seeds", 2, "--equal", "time", "--variants", variants[0], "--variants", variants[1]
+    )
     small, euler = result["variants"].values()
     assert (result["baseline"]["steps"], small["steps"]) == (2, 4)
     assert [flags_of(run)["seed"] for run in result["baseline"]["runs"] + small["runs"]] == [0, 1, 10, 11]
     assert euler["runs"] == result["baseline"]["runs"] and launched.count("sample") == 6
+    assert (
+        Path("out/compare/compare.md")
+        .read_text("utf-8")
+        .splitlines()[3]
+        .startswith(r"| \$x^\$ \|\<b\> y | 4 |")
+    )
     assert Path("out/compare/curves.png").is_file() and Path("out/compare/grids.png").is_file()
 
 
@@ -114,37 +126,50 @@ def test_no_score_outlives_its_judge_and_a_change_that_does_nothing_is_named(tin
     ).read_text("utf-8")
 
 
-def test_a_kept_baseline_is_judged_through_the_same_decoder_as_a_new_variant(tiny, pipeline, launched):
+def test_a_refit_during_or_between_comparisons_favours_no_run(tiny, pipeline, at_call):
     shutil.copytree(pipeline / "cache", "cache")
-    flags = *tiny, "--cache", "cache", "--seeds", 1, "--variants"
-    call(compare, *flags, "idle=")
-    call(decode, "--steps", 1, "--width", 32, "--overwrite")
-    assert call(compare, *flags, "same=--save-every 9")["variants"]["same"]["identical"]
+    flags = *tiny, "--cache", "cache", "--seeds", 1, "--jobs", 1, "--variants"
+    at_call(trials, "is_done", 3, lambda: call(decode, "--steps", 1, "--width", 32, "--overwrite"))
+    during = call(compare, *flags, "same=--save-every 9")
+    after = call(compare, *flags, "again=--save-every 8")
+    assert during["variants"]["same"]["identical"] and after["variants"]["again"]["identical"]
+    assert during["baseline"]["distances"] != after["baseline"]["distances"]
 
 
-def test_a_variant_that_diverges_is_worse(tiny, launched, monkeypatch):
-    launch = trials.Launcher.launch
-
-    def diverging(self, name, script, flags, out):
-        if "--lr" in flags:
-            raise trials.Diverged("blew up")
-        return launch(self, name, script, flags, out)
-
-    monkeypatch.setattr(trials.Launcher, "launch", diverging)
-    flags = *tiny, "--seeds", 1, "--jobs", 1, "--variants", "wild=--lr 100"
+def test_a_variant_that_diverges_is_worse(tiny, monkeypatch):
+    flags = *tiny, "--seeds", 1, "--variants", "wild=--lr 1e9"
     monkeypatch.setattr(compare, "PROBE_STEPS", 3)
+    expected = {"wild": {"verdict": "worse", "diverged": True}}
     for equal in ("steps", "time"):
-        assert call(compare, *flags, "--equal", equal)["variants"] == {
-            "wild": {"verdict": "worse", "diverged": True}
-        }
-    with pytest.raises(UserError, match="blew up"):  # there is nothing to compare with
-        call(compare, *flags, f"{RECIPE} --lr 100")
+        assert call(compare, *flags, "--equal", equal)["variants"] == expected
+    with pytest.raises(UserError, match="baseline: train.py failed.*lower --lr"):  # nothing to compare with
+        call(compare, *flags, f"{RECIPE} --lr 1e9")
 
 
-def test_the_launcher_recognises_trains_own_message_of_divergence(cache):
-    flags = "--cache", str(cache), "--model", "nano", "--batch", "2", "--steps", "3", "--lr", "1e9"
-    with pytest.raises(trials.Diverged):
-        trials.Launcher(1, 1).launch("wild", Path(train.__file__), flags, Path("runs/wild"))
+def test_equal_time_is_refused_against_code_that_reports_no_time(tiny, monkeypatch):
+    root = commit_checkout(Path("fork").absolute())
+    monitor = root / "support/monitor.py"
+    monitor.write_text(monitor.read_text().replace("step_seconds", "something_else"))
+    git("-C", root, "commit", "--no-gpg-sign", "-am", "no time")
+    monkeypatch.setattr(trials, "ROOT", root)
+    monkeypatch.setattr(compare, "PROBE_STEPS", 3)
+    with pytest.raises(UserError, match="baseline: its train.py reports no step_seconds"):
+        call(compare, *tiny, "--against", "HEAD", "--equal", "time")
+
+
+def test_sigterm_stops_the_trainers_too(tiny):
+    line = command(
+        "experiments/compare.py", *tiny, "--steps", 10**6, "--seeds", 1, "--variants", "a=--seed 5"
+    )
+    with subprocess.Popen(line, stderr=subprocess.DEVNULL) as job:
+        deadline = time.monotonic() + 200
+        while len(list(Path("out").glob("compare/runs/*/metrics.jsonl"))) < 2:
+            assert job.poll() is None and time.monotonic() < deadline
+            time.sleep(0.1)
+        job.terminate()
+        assert job.wait(60) == 143
+    for folder in Path("out").glob("compare/runs/*/"):
+        assert (folder / "checkpoint.safetensors").exists() and not (folder / ".lock").exists()
 
 
 @pytest.mark.slow
@@ -163,7 +188,7 @@ def test_the_reference_is_what_training_leaves_out(monkeypatch):
 
 
 def test_every_ablation_runs(tiny, launched):
-    variants = call(ablations, *tiny, "--seeds", 1, "--jobs", 1)["variants"]
+    variants = call(ablations, *tiny, "--seeds", 1)["variants"]
     assert len(variants) == len(ablations.ABLATIONS) == launched.count("train")  # one shares the baseline's
     assert variants["v-prediction"]["change"] != 0
 
