@@ -42,13 +42,12 @@ class Shape:
 
 
 def frequencies(count: int) -> Tensor:
-    # On the CPU by name: a model that is about to be loaded is built on the meta device.
-    return 10000 ** -(torch.arange(count, dtype=torch.float64, device="cpu") / count)
+    return 10000 ** -(torch.arange(count, dtype=torch.float64) / count)
 
 
 def grid_angles(grid: int, count: int) -> tuple[Tensor, Tensor]:
     """Each patch's row and column, times `count` frequencies: (N, count) twice."""
-    index = torch.arange(grid * grid, device="cpu")[:, None]
+    index = torch.arange(grid * grid)[:, None]
     return index // grid * frequencies(count), index % grid * frequencies(count)
 
 

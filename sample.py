@@ -229,8 +229,10 @@ def draw(
     if source is not None:
         z = torch.lerp(z, source.to(z), t)
     classes = torch.tensor([labels[index] for index in indices], device=loaded.device)
-    y = flow.condition(classes, lambda: loaded.examples(indices, labels, settings.seed))
-    x, passes = generate(loaded.model, loaded.spec, z, y, settings, t)
+    with torch.random.fork_rng([z.device] if z.is_cuda else []):
+        torch.manual_seed(hash((settings.seed, indices[0])))  # for a fork that draws more noise on the way
+        y = flow.condition(classes, lambda: loaded.examples(indices, labels, settings.seed))
+        x, passes = generate(loaded.model, loaded.spec, z, y, settings, t)
     require(x.isfinite().all(), "the samples are not finite: check the weights and the guidance scale")
     return x, passes
 

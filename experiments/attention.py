@@ -14,6 +14,7 @@ from torch import Tensor
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import Sampler
 
+import flow
 import sample
 from model import Attention, RiT
 from support import classes, cli, errors
@@ -60,11 +61,14 @@ def main(config: Config) -> dict[str, Any]:
     spec = sampler.spec
     device = sampler.device
     errors.require(spec.shape.cls, "this model was trained without a [CLS] token")
-    y = torch.tensor([classes.find(config.label, spec.classes)], device=device)
+    label = classes.find(config.label, spec.classes)
+    y = flow.condition(
+        torch.tensor([label], device=device), lambda: sampler.loaded.examples([0], [label], config.seed)
+    )
     noise = sample.initial_noise([0], spec.shape, config.seed).to(device)
     t = torch.tensor(TIMES, device=device)
     x, _ = sample.generate(model, spec, noise, y, sample.Settings(steps=10))
-    maps = cls_attention(model, torch.lerp(noise, x, t[:, None, None]), t, y.expand(len(t)))
+    maps = cls_attention(model, torch.lerp(noise, x, t[:, None, None]), t, y.repeat_interleave(len(t), dim=0))
     picture = sampler.pixels(x)[0]
     blocks = torch.linspace(0, spec.shape.depth - 1, min(spec.shape.depth, 8)).round().long().tolist()
     with plot(config.out, len(blocks), 1 + 2 * len(TIMES), panel=(1.15, 1.2)) as axes:

@@ -146,8 +146,7 @@ def synthetic(size: str, grid: int, device: torch.device) -> tuple[RiT, Spec]:
     """An ImageNet model with random weights, for timing. None is zero, as a fresh model's gates would be."""
     errors.require(size in SIZES, f"unknown model '{size}'. Choose from {', '.join(SIZES)}")
     shape = Shape(384, grid, 1000, **SIZES[size])
-    with torch.device("meta"):
-        layout = RiT(shape).state_dict()
+    layout = checkpoint.blank(shape).state_dict()
     weights = {
         key: torch.empty(value.shape, device=device).uniform_(-0.02, 0.02).add_("norm" in key)
         for key, value in layout.items()

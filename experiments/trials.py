@@ -8,8 +8,6 @@ import hashlib
 import io
 import json
 import multiprocessing
-import os
-import runpy
 import shutil
 import signal
 import subprocess
@@ -18,12 +16,14 @@ import tarfile
 import tempfile
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from importlib.machinery import ModuleSpec
 from itertools import pairwise
 from multiprocessing import connection, forkserver
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+from job import Job, work
 
 from support import cli, devices, files
 from support.errors import require
@@ -89,40 +89,14 @@ class Trial:
         return json.loads(self.run.with_suffix(".json").read_text())
 
 
-class Job(NamedTuple):
-    name: str
-    script: Path
-    flags: tuple[str, ...]
-    out: Path  # beside it go its messages as .log, and its result as .json
-
-
-def work(job: Job, processes: int, threads: int) -> None:
-    """In a new process, which has torch imported already: run a script of the job's own code."""
-    ours = {path.stem for path in job.script.parent.iterdir()}
-    for name in [name for name in sys.modules if name.partition(".")[0] in ours - {"__main__"}]:
-        del sys.modules[name]  # as compare.py imported it, from the working tree
-    os.environ["OMP_NUM_THREADS"] = str(threads)
-    torch.set_num_threads(threads)
-    sys.path = [str(job.script.parent), *(path for path in sys.path if Path(path).resolve() != ROOT)]
-    sys.argv = [str(job.script), *job.flags, "--out", str(job.out)]
-    for suffix, stream in ((".stdout", sys.stdout), (".log", sys.stderr)):
-        os.dup2(
-            os.open(job.out.with_suffix(suffix), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666),
-            stream.fileno(),
-        )
-    if processes == 1:
-        runpy.run_path(sys.argv[0], run_name="__main__")
-    else:
-        torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}", "--"]
-        os.execv(sys.executable, [sys.executable, *torchrun, *sys.argv])
-
-
 @dataclass
 class Launcher:
     jobs: int
     processes: int
 
     def __post_init__(self) -> None:
+        # Under this name multiprocessing leaves our script, and so the working tree, out of each job.
+        sys.modules["__main__"].__spec__ = ModuleSpec("__main__", None)
         forkserver.set_forkserver_preload(PRELOADED)
         forkserver.ensure_running()  # it imports while the judge loads
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch
 from timm.data import ImageNetInfo
 from torch import Tensor, nn
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 import flow
 from flow import Stats
@@ -178,7 +178,8 @@ def with_classes(source: Checkpoint, classes: list[str]) -> Checkpoint:
     weights = source.model.state_dict()
     if source.step is None:  # an official file's tensors are mapped from the disk
         weights = {key: value.clone() for key, value in weights.items()}
-    if "labels" in weights and "labels" not in source.fresh:  # a fork's condition may have no such table
+    has_table = len(weights.get("labels", ())) == len(source.spec.classes) + 1  # a fork's may not
+    if has_table and "labels" not in source.fresh:
         *trained, no_class = weights["labels"]
         distance = (torch.stack(trained) - no_class).std()
         known = dict(zip(source.spec.classes, trained, strict=True))
@@ -201,10 +202,24 @@ def newest() -> str:
     return name
 
 
+class Uninitialised(TorchFunctionMode):
+    """Skips the random filling of parameters. For XL it takes seconds, and gigabytes of memory."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensor = args[0] if args else kwargs.get("tensor")
+        is_filling = func.__name__.endswith(("uniform_", "normal_")) and isinstance(tensor, nn.Parameter)
+        return tensor if is_filling else func(*args, **kwargs)
+
+
+def blank(shape: Shape) -> RiT:
+    with Uninitialised():
+        return RiT(shape)
+
+
 def build(shape: Shape, weights: dict[str, Tensor], name: str, tuning: bool = False) -> tuple[RiT, list[str]]:
     """A model that adopts these tensors, and the names of those that lack. Only in `tuning` may any."""
-    with torch.device("meta"):  # so that nothing is initialised only to be replaced
-        model = RiT(shape)
+    model = blank(shape)
     needed = {key: value.shape for key, value in model.state_dict().items()}
     fitting = {key: value for key, value in weights.items() if value.shape == needed.get(key)}
     fresh = [key for key in needed if key not in fitting]
@@ -214,10 +229,10 @@ def build(shape: Shape, weights: dict[str, Tensor], name: str, tuning: bool = Fa
         require(tuning or not keys, f"{name} {cause} {', '.join(keys[:5])}. {advice}")
         if keys:
             say(f"{len(keys)} weight(s) {effect}: {', '.join(keys)}")
-    model.load_state_dict(fitting, strict=False, assign=True)
-    if any(tensor.is_meta for tensor in chain(model.parameters(), model.buffers())):  # which a fork has added
+    if fresh:
         model = RiT(shape)
-        model.load_state_dict(fitting, strict=False, assign=True)
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        tensor.data = fitting.get(key, tensor.data)  # no copy is made, and tied weights stay tied
     return model.eval(), fresh
 
 
@@ -230,12 +245,12 @@ def load(name: str, weights: str = "ema", stats: Path | None = None, tuning: boo
     if path.is_file():
         return load_official(path, weights, stats, tuning)
     require(stats is None, "--stats is for official checkpoints. A run holds its own statistics")
-    spec, training = read_run(path)
+    spec, _ = read_run(path)
     require((path / STATE).exists(), f"{path} has no {STATE}: it has not saved yet, or that was moved")
     with reading(path / STATE, "this run's weights"):
         tensors, record = read_tensors(path / STATE, f"{weights}.")
         require(tensors, f"{path} holds no {weights} weights. A run that was saved for sampling has only ema")
-        if training.get("tune") == "light" and weights != "ema":  # which alone holds the frozen weights
+        if weights != "ema":  # which alone holds the frozen weights
             tensors = read_tensors(path / STATE, "ema.")[0] | tensors
         step = record["step"]
     model, fresh = build(spec.shape, tensors, name, tuning)

@@ -62,6 +62,8 @@ def atomic(path: Path) -> Iterator[Path]:
 
 def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: object = None) -> None:
     packed = {key: tensor.contiguous() for key, tensor in tensors.items()}
+    owners = {tensor.data_ptr(): key for key, tensor in packed.items()}
+    packed |= {key: packed[key].clone() for key in packed.keys() - owners.values()}  # a fork's tied weights
     with atomic(path) as scratch:
         save_file(packed, scratch, {"nanorit": json.dumps(metadata)})
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from huggingface_hub import constants
 
-from model import RiT, Shape
-from support.checkpoint import STATE
+from model import Shape
+from support.checkpoint import STATE, blank
 from support.devices import has_bf16
 from support.errors import require
 from support.files import nearest_existing, scratch_folder
@@ -24,8 +24,7 @@ ON_THE_DISK = {"all": 20, "light": 4}
 
 @cache
 def parameters(shape: Shape) -> int:
-    with torch.device("meta"):
-        return sum(parameter.numel() for parameter in RiT(shape).parameters())
+    return sum(parameter.numel() for parameter in blank(shape).parameters())
 
 
 def fixed_bytes(shape: Shape, tune: str) -> int:

@@ -12,6 +12,7 @@ import scipy
 import torch
 import trials
 from helpers import call, command, commit_checkout, git, make_photos
+from safetensors.torch import load_file
 
 import decode
 import encode
@@ -157,9 +158,12 @@ def test_equal_time_is_refused_against_code_that_reports_no_time(tiny, monkeypat
         call(compare, *tiny, "--against", "HEAD", "--equal", "time")
 
 
-def test_sigterm_stops_the_trainers_too(tiny):
+def test_sigterm_stops_the_trainers_and_an_edit_at_import_stays_out_of_the_baseline(tiny):
+    root = commit_checkout(Path("fork").absolute())
+    with (root / "model.py").open("a") as source:
+        source.write("nn.RMSNorm = nn.LayerNorm\n")
     line = command(
-        "experiments/compare.py", *tiny, "--steps", 10**6, "--seeds", 1, "--variants", "a=--seed 5"
+        root / "experiments/compare.py", *tiny, "--steps", 10**6, "--seeds", 1, "--against", "HEAD"
     )
     with subprocess.Popen(line, stderr=subprocess.DEVNULL) as job:
         deadline = time.monotonic() + 200
@@ -168,8 +172,9 @@ def test_sigterm_stops_the_trainers_too(tiny):
             time.sleep(0.1)
         job.terminate()
         assert job.wait(60) == 143
-    for folder in Path("out").glob("compare/runs/*/"):
-        assert (folder / "checkpoint.safetensors").exists() and not (folder / ".lock").exists()
+    assert not list(Path("out").glob("compare/runs/*/.lock"))
+    saved = [load_file(path) for path in Path("out").glob("compare/runs/*/checkpoint.safetensors")]
+    assert sorted("ema.norm.bias" in weights for weights in saved) == [False, True]
 
 
 @pytest.mark.slow

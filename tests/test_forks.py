@@ -259,6 +259,46 @@ def test_a_buffer_that_a_fork_adds_loads_and_reaches_the_averages(cache):
         assert latents(fork.run).isfinite().all()
 
 
+def test_ordinary_pytorch_in_the_constructor_survives_loading(base):
+    before = latents(unforked, *base)
+    line = "        self.patch_in = linear(C, D)\n"
+    added = """        self.mix = torch.eye(D) * torch.linspace(0, 1, 2)[-1].item()
+        self.patch_in.register_forward_hook(lambda layer, _, output: output @ self.mix)
+"""
+    with forked(model=(line, line + added)) as fork:
+        assert torch.equal(latents(fork.run, *base), before)
+
+
+def test_tied_and_frozen_weights_stay_so(base):
+    line = "        self.norm = nn.RMSNorm(D, NORM_EPS)\n"
+    added = """        self.blocks[1].mlp.up.weight = self.blocks[0].mlp.up.weight
+        self.context.requires_grad_(False)
+"""
+    with forked(model=(line, line + added)) as fork:
+        fork.run("train", *NANO, "--steps", 2, "--init-from", "base")
+        raw = fork.module("support.checkpoint").load("out/run", "raw").model
+    saved, source = (load_file(Path(run, STATE)) for run in ("out/run", "base"))
+    assert torch.equal(saved["raw.blocks.0.mlp.up.weight"], saved["raw.blocks.1.mlp.up.weight"])
+    assert torch.equal(raw.context, source["ema.context"])
+
+
+def test_a_table_with_a_row_for_each_image_can_be_fine_tuned(cache):
+    edits = {"model": ("shape.classes + 1, D", "1000, D"), "flow": ("return labels", "return labels + 500")}
+    with forked(**edits) as fork:
+        fork.run("train", *NANO, "--steps", 1, "--out", "first")
+        fork.run("train", *NANO, "--steps", 1, "--init-from", "first", "--lr", 1e-9)
+    ours, source = (load_file(Path(run, STATE))["ema.labels"] for run in ("out/run", "first"))
+    assert torch.allclose(ours, source, atol=1e-6)
+
+
+def test_a_solver_that_draws_noise_follows_the_seed(base):
+    line = "        x = SOLVERS[settings.solver](velocity, z, times)\n"
+    with forked(sample=(line, "        x = torch.randn_like(z)\n")) as fork:
+        first, again, other = (latents(fork.run, *base, "--batch", 1, "--seed", seed) for seed in (1, 1, 2))
+    assert torch.equal(first, again)
+    assert difference(first, other) > 1 and difference(first[0], first[1]) > 1
+
+
 def test_a_typo_in_the_model_gives_its_own_traceback(base):
     with forked(model=("self.patch_in = linear(C, D)", "self.patch_in = linaer(C, D)")) as fork:
         for flags in (base, ("--ckpt", TINY, "--stats", TINY_STATS)):

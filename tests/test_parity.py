@@ -140,7 +140,7 @@ def test_crop_and_encoder_parity():
 
 def layout(name):
     stored = json.loads((GOLDEN / name).read_text())
-    return {key: torch.empty(shape, device="meta") for key, shape in stored["tensors"].items()}, stored
+    return {key: torch.zeros(()).expand(shape) for key, shape in stored["tensors"].items()}, stored
 
 
 def test_xl_layout_parity():
@@ -148,8 +148,7 @@ def test_xl_layout_parity():
     tensors, stored = layout("rit_xl_layout.json")
     model, _ = checkpoint.build(*official.convert_rit(tensors), "xl")
     assert model.shape == Shape(384, 16, 1000, **SIZES["xl"])
-    with torch.device("meta"):
-        ours = RiT(Shape(384, 16, 1000, **SIZES["xl"]))
+    ours = checkpoint.blank(model.shape)
     assert len(ours.state_dict()) == stored["num_tensors"]
     assert sum(p.numel() for p in ours.parameters()) == stored["num_trainable"]
 
