@@ -213,7 +213,7 @@ class Uninitialised(TorchFunctionMode):
 
 
 def blank(shape: Shape) -> RiT:
-    with Uninitialised():
+    with Uninitialised(), torch.random.fork_rng([]):  # loading leaves the caller's random numbers alone
         return RiT(shape)
 
 
