@@ -21,7 +21,7 @@ from support import batches, pretrained
 from support.cache import Cache, pixel_hashes
 from support.errors import UserError
 
-RECIPE = "--recipe=--model nano --batch 2"
+RECIPE = "--recipe=--model nano --batch 32"
 
 
 @pytest.fixture
@@ -99,7 +99,7 @@ def test_an_edit_is_judged_against_a_revision_and_never_by_an_old_result(tiny, m
 
 def test_seeds_are_paired_and_time_can_be_equal(tiny, launched, monkeypatch):
     monkeypatch.setattr(compare, "PROBE_STEPS", 3)
-    variants = "$x^$ |<b>\ny=--batch 1 --seed 10", "euler=| --solver euler"
+    variants = "$x^$ |<b>\ny=--batch 16 --seed 10", "euler=| --solver euler"
     result = call(
         compare, *tiny, "--seeds", 2, "--equal", "time", "--variants", variants[0], "--variants", variants[1]
     )

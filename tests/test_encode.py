@@ -52,13 +52,13 @@ def test_statistics_are_exact_and_finite(tmp_path, count):
 @pytest.mark.slow
 def test_killed_and_parallel_encoding_give_the_same_cache(tmp_path):
     flags = "--images", make_photos(tmp_path / "photos", {"a": 200, "b": 100}), "--size", 16, "--out"
-    launch("encode.py", *flags, "whole")
+    call(encode, *flags, "whole")
     status = interrupt("encode.py", *flags, "killed", at=("os.rename", "features-002.bin", 1))
     assert status == -signal.SIGKILL
     with pytest.raises(UserError, match="half-written"):
         Cache(Path("killed"))
     first = Path("killed/features-000.bin").stat().st_mtime_ns
-    launch("encode.py", *flags, "killed")
+    call(encode, *flags, "killed")
     assert contents(Path("killed")) == contents(Path("whole"))
     assert Path("killed/features-000.bin").stat().st_mtime_ns == first
 

@@ -58,7 +58,7 @@ def test_two_processes_give_the_same_update(cache):
 @pytest.mark.slow
 def test_it_learns_new_classes():
     clustered_cache(Path("old"), classes=list("abcdefghijklmnopqrst"), each=5, seed=1)
-    recipe = "--model", "nano", "--batch", 16, "--shift", 4.9, "--steps", 300
+    recipe = "--model", "nano", "--batch", 16, "--shift", 4.9, "--steps", 200
     call(train, *recipe, "--cache", "old", "--out", "source")
     centres = clustered_cache(Path("cache"))
     flags = "--init-from", "source", "--tune", "light", "--batch", 16

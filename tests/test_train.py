@@ -249,7 +249,7 @@ def test_accumulation_checkpointing_and_processes_give_the_same_update(cache, mo
 @pytest.mark.slow
 def test_kills_and_ctrl_c_end_bit_identical(cache):
     flags = *NANO, "--steps", 20, "--save-every", 2, "--out"
-    launch("train.py", *flags, "whole")
+    call(train, *flags, "whole")
     moments = {  # and the step that each leaves
         ("os.rename", STATE, 3): 4,  # in the middle of a save, with the step already logged
         ("open", "metrics.jsonl", 6): 8,  # between two saves
@@ -259,7 +259,7 @@ def test_kills_and_ctrl_c_end_bit_identical(cache):
         assert saved_step("killed") == step
     assert interrupt("train.py", *flags, "killed", at=("os.rename", STATE, 1), number=signal.SIGINT) == 130
     assert saved_step("killed") == 11
-    launch("train.py", *flags, "killed")
+    call(train, *flags, "killed")
     ours, theirs = contents(Path("killed")), contents(Path("whole"))
     assert ours.keys() == theirs.keys() and ours[STATE] == theirs[STATE]
     lines = zip(ours["metrics.jsonl"].splitlines(), theirs["metrics.jsonl"].splitlines(), strict=True)
