@@ -4,21 +4,19 @@ python experiments/compare.py --cache out/flowers/cache --against HEAD
 python experiments/compare.py --cache out/flowers/cache --variants "muon=--optimizer muon"
 """
 
+import functools
+import hashlib
 import json
+import re
 import shlex
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any, Literal
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import functools
-import hashlib
-import re
-from collections.abc import Callable
-from dataclasses import field
-
 import numpy as np
 import scipy
 import torch

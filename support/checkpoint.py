@@ -251,7 +251,7 @@ def load(name: str, weights: str = "ema", stats: Path | None = None, tuning: boo
         tensors, record = read_tensors(path / STATE, f"{weights}.")
         require(tensors, f"{path} holds no {weights} weights. A run that was saved for sampling has only ema")
         if weights != "ema":  # which alone holds the frozen weights
-            tensors = read_tensors(path / STATE, "ema.")[0] | tensors
+            tensors |= read_tensors(path / STATE, "ema.", skip=tensors)[0]
         step = record["step"]
     model, fresh = build(spec.shape, tensors, name, tuning)
     loaded = Checkpoint(model, spec, load_stats(path), decoder_of(path), step, fresh=fresh)

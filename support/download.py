@@ -58,11 +58,6 @@ def fetch(url: str, size: str, advice: str, path: Path) -> None:
         raise UserError(f"could not download {url} ({size}): {error}. {advice}") from error
 
 
-def sha256(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def verify(path: Path, checksum: str, name: str) -> None:
     """`checksum` is a prefix of the file's SHA-256, or `git:` and its git blob id."""
     is_blob = checksum.startswith("git:")

@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from pathlib import Path
@@ -68,12 +68,13 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: object = Non
         save_file(packed, scratch, {"nanorit": json.dumps(metadata)})
 
 
-def read_tensors(path: Path, prefix: str = "") -> tuple[dict[str, Tensor], Any]:
+def read_tensors(path: Path, prefix: str = "", skip: Container[str] = ()) -> tuple[dict[str, Tensor], Any]:
     """The tensors whose names start with `prefix` (the rest stay on disk), and the metadata."""
     # The default backend opens the path twice. A save in between would pair one file's header with
     # another's bytes.
     with reading(path, "a nanoRiT tensor file"), safe_open(path, "pt", backend="pread") as file:
         keys = [key for key in file.keys() if key.startswith(prefix)]  # noqa: SIM118 (not a dict)
+        keys = [key for key in keys if key.removeprefix(prefix) not in skip]
         # A clone is aligned alike on every run, and a CPU's rounding can depend on alignment.
         tensors = {key.removeprefix(prefix): file.get_tensor(key).clone() for key in keys}
         return tensors, json.loads(file.metadata()["nanorit"])

@@ -107,21 +107,21 @@ class Images:
         require(len(source), f"found no images in {path} (looked for {' '.join(sorted(SUFFIXES))})")
         label = options.get("label")
         require(loosely(label or "") != "split", "a split is never the label. Choose one with ,split=NAME")
+        labels_matter = need_labels or label or "table" in options
+        by_table = label not in ("none", "folders")
         if isinstance(source, Folder):
-            wanted = label not in ("none", "folders") and (need_labels or label or "table" in options)
-            if (
-                label not in ("none", "folders") or options.get("split") != ALL
-            ):  # a table may still hold splits
-                with nullcontext() if wanted or "split" in options else suppress(UserError):
+            table_matters = (by_table and labels_matter) or "split" in options
+            if by_table or options.get("split") != ALL:  # a table may still hold splits
+                with nullcontext() if table_matters else suppress(UserError):
                     source.open_table(options)
-            if label not in ("none", "folders"):
+            if by_table:
                 source.refuse_splits()
         rows = rows_of_split(source, options.get("split"))
 
         place = path.resolve() if path.exists() else path
         found = one_class(place.stem if path.is_file() else place.name, len(rows), "That was asked for")
         if label != "none":
-            with nullcontext() if need_labels or label or "table" in options else suppress(UserError):
+            with nullcontext() if labels_matter else suppress(UserError):
                 found = source.classify(options, rows)
         self.rows = rows[found.labels >= 0]  # each image's number in the source
         self.labels = found.labels[found.labels >= 0]

@@ -1,5 +1,6 @@
 """Other people's frozen networks: any timm model, the FID's Inception, and Stable Diffusion's VAE."""
 
+import hashlib
 import io
 from collections.abc import Callable
 from functools import cache
@@ -111,8 +112,9 @@ def inception(weights: Path | None, device: torch.device) -> Extractor:
     with reading(weights, "Inception weights"):
         # torch-fidelity would run any code in the file. So of an unknown one, it gets just the tensors.
         clean = io.BytesIO(weights.read_bytes())
-        if download.sha256(weights) != INCEPTION_SHA256:
-            torch.save(official.unpickle(weights, mmap=False), clean := io.BytesIO())
+        if hashlib.sha256(clean.getvalue()).hexdigest() != INCEPTION_SHA256:
+            clean = io.BytesIO()
+            torch.save(official.unpickle(weights, mmap=False), clean)
             clean.seek(0)
         net = FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"], clean)
     for unit in [module for module in net.eval().modules() if hasattr(module, "bn")]:

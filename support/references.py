@@ -1,5 +1,6 @@
 """The two sides of a score: images, saved moments, or a published reference by name."""
 
+import hashlib
 import json
 import zipfile
 from collections import Counter
@@ -172,6 +173,6 @@ def network_name(features: str, weights: Path | None) -> str:
     """Moments made with other weights must not pass for these."""
     if weights is None:
         return features
-    with reading(weights, "weights"):
-        digest = download.sha256(weights)
+    with reading(weights, "weights"), open(weights, "rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
     return features if digest == INCEPTION_SHA256 else f"{features} with weights {digest[:8]}"

@@ -12,7 +12,7 @@ import re
 import unicodedata
 import zipfile
 from collections import Counter, defaultdict
-from functools import cache
+from functools import cache, cached_property
 from itertools import compress
 from pathlib import Path
 from typing import IO, Any
@@ -183,12 +183,16 @@ class Table:
         require(len(places) == 1, f"{cause}. {advice}")
         return [row[places[0]] if row[places[0] :] else None for row in self.rows]
 
-    def column(self, name: str) -> list[Any]:
-        """Each image's value, which is empty if it has none. `strays` are then the cells that name none."""
+    @cached_property
+    def matched(self) -> tuple[list[str], list[list[int]]]:
+        """Each row's cell that names an image, and the images that it fits."""
         cells = list(map(text, self.cells(self.key, ",file=COLUMN,label=COLUMN")))
+        return cells, match(cells, self.files, self.above)
+
+    def column(self, name: str) -> list[Any]:
+        """Each image's value, which is empty if it has none."""
+        cells, found = self.matched
         given = self.cells(name, ",label=COLUMN")
-        found = match(cells, self.files, self.above)
-        self.strays = [cell for cell, fitting in zip(cells, found, strict=True) if not fitting]
         shown = f"it has '{''.join(cells[-1:])}', and a file is '{'/'.join(self.files[-1])}'"
         require(
             any(found), f"{self.path} names no image: {shown}. Correct it, or add ,file=COLUMN. {self.ignore}"
@@ -210,17 +214,18 @@ class Table:
 
     def classify(self, name: str, rows: np.ndarray) -> Classes:
         values = self.column(name)
+        strays = [cell for cell, fitting in zip(*self.matched, strict=True) if not fitting]
         if lacking := ["/".join(self.files[row]) for row in rows if values[row] == ""]:
             cause = f"{self.path} has no label for {len(lacking)} image(s), such as '{lacking[0]}'"
-            stray = f", and its '{self.strays[0]}' names no file" if self.strays else ""
+            stray = f", and its '{strays[0]}' names no file" if strays else ""
             raise UserError(f"{cause}{stray}. Label them, or move them away. {self.ignore}")
         found = from_values(str(self.path), name, [values[row] for row in rows])
         spellings = Counter(label.casefold() for label in found.names if len(label) > 1)  # but A is not a
         odd = [label for label in found.names if spellings[label.casefold()] > 1 or re.match(FAULT, label)]
         cause = "differ only in case, or are a spreadsheet's errors"
         require(not odd, f"{self.path} has labels that {cause}: {', '.join(odd[:8])}. Correct them")
-        if self.strays:
-            found.origin += f". {len(self.strays)} row(s) name no image that is there"
+        if strays:
+            found.origin += f". {len(strays)} row(s) name no image that is there"
         if self.encoding == "Windows-1252" and not "".join(found.names).isascii():
             found.origin += ". It was read as western text: if the names look wrong, save it as UTF-8"
         return found
