@@ -112,7 +112,7 @@ def main(config: Config) -> dict[str, Any]:
         "shape": [1 + config.flip, 1 + (config.size // PATCH) ** 2, encoder.vit.embed_dim],  # views, 1+N, C
         "source": images.address,
         "pixels": images.pixels,
-        "fingerprint": images.fingerprint(),
+        "fingerprint": on_first(images.fingerprint),
     }
     writer = CacheWriter(config.out, plan, len(images))
     writer.recognize(images)

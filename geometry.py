@@ -16,7 +16,7 @@ from torch import Tensor
 from encode import ENCODERS, Encoder, require_size
 from support import cli, decoders, devices, figures, pretrained
 from support.decoders import Decoder
-from support.errors import require, require_at_least
+from support.errors import UserError, require, require_at_least
 from support.files import exclusive, is_vacant, write_json
 from support.images import Images
 
@@ -109,6 +109,17 @@ def require_points(count: int, components: int) -> None:
     advice = f". Pass --components {count - 1} or fewer" if count >= 4 else ""
     needed = f"{components} components need at least {least} distinct images"
     require(count >= least, f"{needed}, not {count}{advice}")
+
+
+def require_memory(count: int, dimensions: int) -> None:
+    """Ask the system for it now, and not after all the images are embedded."""
+    needed = 4 * count * dimensions + 3 * 8 * count**2  # the coordinates, and the Gram matrix with its copies
+    try:
+        np.empty(needed, np.uint8)
+    except MemoryError:
+        raise UserError(
+            f"{count} images need {needed / 1e9:.1f} GB of memory. Lower --num or --size"
+        ) from None
 
 
 def measure(x: np.ndarray, components: int = 512) -> dict[str, Any]:
@@ -252,6 +263,8 @@ def main(config: Config) -> dict[str, Any]:
     chosen = np.sort(np.random.default_rng(0).permutation(len(images))[: config.num])
     require_points(len(chosen), config.components)
     embeddings = {space: embedding(space, config.size, device) for space in config.spaces}
+    blank = torch.zeros(1, config.size, config.size, 3, dtype=torch.uint8)
+    require_memory(len(chosen), max(embed(blank).numel() for embed in embeddings.values()))
     first = next((space for space in config.spaces if space in ENCODERS), "")
     require(first or not config.decoder, "--decoder needs its DINOv2 space in --spaces")
     decoder = None

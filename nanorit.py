@@ -45,10 +45,10 @@ def load(
     device: str | torch.device | None = None,
 ) -> "Pipeline":
     """A run, an official .pth, or "rit-xl". `weights`, `decoder` and `stats` are as in sample.py."""
+    path = Path(decoder).expanduser().absolute() if decoder else None
+    require(not path or path.exists(), f"{decoder} does not exist (expected a decoder)")
     loaded = checkpoint.load(os.path.expanduser(name), weights, Path(stats).expanduser() if stats else None)
-    if path := decoder or loaded.decoder:
-        loaded.decoder = Path(path).expanduser().absolute()
-        require(loaded.decoder.exists(), f"{path} does not exist (expected a decoder)")
+    loaded.decoder = path or (loaded.decoder.absolute() if loaded.decoder else None)
     return Pipeline(loaded.to(torch.device(device or devices.best())))
 
 

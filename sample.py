@@ -24,10 +24,11 @@ from support.checkpoint import Checkpoint, Spec
 from support.classes import choose_labels
 from support.errors import require, require_at_least
 from support.files import exclusive
-from support.samples import Samples
+from support.samples import Samples, require_unfinished
 
 Velocity = Callable[[Tensor, float], Tensor]  # (z, t) -> dz/dt
 COMPILE_FROM = 512  # pictures; for fewer, compiling takes longer than it saves
+MOST_PICTURES = 10**7
 
 
 def euler(velocity: Velocity, z: Tensor, times: Sequence[float]) -> Tensor:
@@ -170,6 +171,7 @@ class Settings:
     def check(self) -> None:
         require_at_least(1, self, "num", "steps", "batch")
         require_at_least(0, self, "seed", "guidance", "cls_guidance")
+        require((self.num or 0) <= MOST_PICTURES, f"--num must be at most {MOST_PICTURES:,}, not {self.num}")
         solvers = [*SOLVERS, "geork2"]
         require(self.solver in solvers, f"'{self.solver}' is not one of {', '.join(solvers)}")
         require(self.solver == "geork2" or not self.geork2, "--geork2 settings need --solver geork2")
@@ -277,7 +279,11 @@ def in_effect(config: Config, loaded: Checkpoint, num: int) -> Config:
 def main(config: Config) -> dict[str, Any]:
     config.check()
     device = devices.setup()
+    require_unfinished(config.out)
     name = config.ckpt or checkpoint.newest()
+    if name == "rit-xl":  # refuse now what would be refused after the download
+        released = checkpoint.foresee_released(config.weights, config.decoder)
+        choose_labels(config.classes, config.num, released.classes)
     loaded = checkpoint.load_together(name, config.weights, config.stats).to(device)
     labels = choose_labels(config.classes, config.num, loaded.spec.classes)
     config = in_effect(replace(config, ckpt=name), loaded, len(labels))

@@ -24,7 +24,7 @@ from torch.optim import Optimizer
 import flow
 import sample
 from model import SIZES, RiT, Shape
-from support import checkpoint, cli, devices, memory, official
+from support import checkpoint, cli, decoders, devices, memory, official
 from support.batches import Batch, Batches, noise_like
 from support.cache import Cache
 from support.checkpoint import Checkpoint, Spec
@@ -220,10 +220,11 @@ def starting_point(config: Config, cache: Cache, device: torch.device) -> Checkp
     if not config.init_from:
         return from_scratch(config, cache)
     if config.init_from == "rit-xl":  # refuse now what would be refused after the download
-        released = checkpoint.official_spec(official.XL)
+        decoder = config.decoder or decoders.first_in(cache.folder)
+        released = checkpoint.foresee_released("ema", decoder)
         check_source(released, released.flags() | {"standardize": True}, config, cache)
         micro_batch(config, official.XL, device)
-        memory.require_disk(official.XL, config.tune, config.out, official.missing_bytes())
+        memory.require_disk(official.XL, config.tune, config.out, official.missing_bytes("ema", not decoder))
     source = checkpoint.load_together(config.init_from, "ema", config.stats, tuning=True)
     check_source(source.spec, source.flags(), config, cache)
     if source.step and not source.split:

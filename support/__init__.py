@@ -3,5 +3,5 @@
 Basics     errors, cli, devices, files, figures, download
 Data       pixels, images, sources, hf_datasets, classes, cache, cache_writer
 Training   batches, run, monitor, copies, memory, muon
-Results    checkpoint, official, decoders, decoder_fit, pretrained, samples, references
+Results    checkpoint, official, pth, decoders, decoder_fit, pretrained, samples, references
 """

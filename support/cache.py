@@ -2,6 +2,8 @@
 
 import hashlib
 import math
+import os
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +11,7 @@ import torch
 from torch import Tensor
 
 from flow import Stats
-from support.errors import require
+from support.errors import UserError, require
 from support.files import read_json, read_tensors, write_tensors
 
 FORMAT = 1
@@ -45,13 +47,13 @@ class Cache:
         self.labels = index["labels"].numpy()
         self.hashes = index["hashes"].numpy()
         self.starts = np.cumsum([0, *self.info["shards"]])
-        self.shards = {}
+        self.shards = []  # open files
         for shard, count in enumerate(self.info["shards"]):
             path = folder / f"features-{shard:03}.bin"
             whole = path.stat().st_size == 2 * count * math.prod(shape)
             require(whole, f"{path} has the wrong length. Encode again")
-            if count:
-                self.shards[shard] = np.asarray(np.memmap(path, np.float16, "r", shape=(count, *shape)))
+            self.shards.append(os.open(path, os.O_RDONLY))
+            weakref.finalize(self, os.close, self.shards[-1])
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -83,6 +85,10 @@ class Cache:
         batch = torch.empty(len(rows), self.tokens, self.channels, dtype=torch.float16, pin_memory=pin)
         shards = np.searchsorted(self.starts, rows, side="right") - 1
         views = np.broadcast_to(mirrored, len(rows)).astype(int) % self.views
-        for slot, shard, row, view in zip(batch.numpy(), shards, rows, views, strict=True):
-            slot[:] = self.shards[shard][row - self.starts[shard], view]
+        length = 2 * self.tokens * self.channels
+        offsets = ((rows - self.starts[shards]) * self.views + views) * length
+        for slot, shard, offset in zip(batch.numpy(), shards.tolist(), offsets.tolist(), strict=True):
+            # Not a memory map, around which the system would read several times as much from a cold disk.
+            if os.preadv(self.shards[shard], [slot], offset) < length:
+                raise UserError(f"{self.folder} was cut short while it was being read")
         return batch

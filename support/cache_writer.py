@@ -26,11 +26,11 @@ from support.files import (
     atomic,
     is_ours,
     is_vacant,
-    nearest_existing,
     read_json,
     read_metadata,
     read_tensors,
     require_held,
+    require_space,
     write_json,
     write_tensors,
 )
@@ -38,7 +38,7 @@ from support.images import Images
 from support.pixels import RAW, UPRIGHT
 
 MIN_SHARD = 64
-MAX_SHARDS = 128  # each mapped shard holds a file open, and macOS allows 256
+MAX_SHARDS = 128  # each shard holds a file open, and macOS allows 256
 
 
 class CacheWriter:
@@ -137,10 +137,7 @@ class CacheWriter:
 
     def require_space(self) -> None:
         needed = sum(len(self.shards[k]) for k in self.todo) * math.prod(self.plan["shape"]) * 2
-        free = shutil.disk_usage(nearest_existing(self.folder)).free
-        room = f"the disk of {self.folder} has {free / 1e9:.1f} GB free"
-        advice = ". --no-flip halves it" if self.plan["flip"] else ""
-        require(needed <= free, f"the cache needs {needed / 1e9:.1f} GB, but {room}{advice}")
+        require_space({self.folder: needed}, "--no-flip halves it" if self.plan["flip"] else "Free some")
 
     def begin(self) -> None:
         barrier()  # every process has seen the same work to do

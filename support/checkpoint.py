@@ -27,7 +27,7 @@ from support.cache import Cache, load_stats, save_stats
 from support.cli import say
 from support.devices import gather
 from support.errors import UserError, reading, require
-from support.files import atomic, is_ours, read_json, read_tensors, write_json, write_tensors
+from support.files import atomic, is_ours, read_json, read_tensors, require_space, write_json, write_tensors
 
 FORMAT = 1
 STATE = "checkpoint.safetensors"  # weights, both averages and the optimiser, replaced as one
@@ -176,8 +176,6 @@ def export(folder: Path, loaded: Checkpoint, decoder: decoders.Decoder | None) -
 def with_classes(source: Checkpoint, classes: list[str]) -> Checkpoint:
     """A known class keeps its embedding. A new one starts near "no class", as far off as trained ones are."""
     weights = source.model.state_dict()
-    if source.step is None:  # an official file's tensors are mapped from the disk
-        weights = {key: value.clone() for key, value in weights.items()}
     has_table = len(weights.get("labels", ())) == len(source.spec.classes) + 1  # a fork's may not
     if has_table and "labels" not in source.fresh:
         *trained, no_class = weights["labels"]
@@ -272,7 +270,7 @@ def load_together(
 
 
 def load_official(path: Path | None, weights: str, stats_path: Path | None, tuning: bool) -> Checkpoint:
-    stats = official.read_stats(stats_path) if stats_path else None  # fail before a long download
+    stats = official.read_stats(stats_path) if stats_path or not path else None  # before a long download
     if stats_path and path is None:
         download.verify(stats_path, official.STATS_SHA256, str(stats_path))
     shape, tensors, flags = official.read_rit(path, weights)
@@ -284,6 +282,16 @@ def load_official(path: Path | None, weights: str, stats_path: Path | None, tuni
     prediction = flags.get("pred_type", "x")
     require(prediction in ("x", "v"), f"{path} has a pred_type that is neither x nor v")
     return Checkpoint(model, official_spec(shape, prediction), stats, None, fresh=fresh)
+
+
+def foresee_released(weights: str, decoder: Path | None) -> Spec:
+    """What RiT-XL will be. With it, a job refuses now what it would refuse after the download."""
+    spec = official_spec(official.XL)
+    if missing := official.missing_bytes(weights, decoder is None):
+        require_space({download.hub_folder(): missing}, download.MAKE_ROOM)
+        if decoder:
+            decoders.read(decoder, spec.encoder, spec.size)
+    return spec
 
 
 def official_spec(shape: Shape, prediction: str = "x") -> Spec:

@@ -39,6 +39,7 @@ def run[T](main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: s
     """Parse the flags, call `main`, and print its result. `smaller` is what to lower if memory runs out."""
     if hasattr(config_type, "micro_batch"):
         smaller = "--micro-batch, or pass --checkpoint-activations"
+    os.environ.pop("MPLBACKEND", None)  # a notebook names one that our Python may lack, and we open no window
     try:
         result = main(parse(config_type, sys.argv[1:], description=sys.modules[main.__module__].__doc__))
     except (UserError, OSError) as error:

@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from flow import Stats
 from model import position_table
-from support import official
+from support import official, pth
 from support.cli import say
 from support.errors import UserError, reading, require
 from support.figures import save_sheet
@@ -215,7 +215,10 @@ def first_in(*folders: Path | None) -> Path | None:
 
 def read(path: Path | None, encoder: str, size: int) -> Decoder:
     """The decoder at `path`, ours or RAE's, or else the released one for these features."""
-    path = path or official.download_decoder(encoder, size)
+    if path is None:
+        return from_weights(
+            *official.convert_decoder(official.released_decoder(encoder, size), size // PATCH)
+        )
     if path.suffix == ".safetensors":
         weights, info = read_tensors(path)
         with reading(path, "a fitted decoder"):
@@ -224,7 +227,7 @@ def read(path: Path | None, encoder: str, size: int) -> Decoder:
             made_for = info["encoder"]
     else:
         with reading(path, "an RAE decoder"):
-            decoder = from_weights(*official.convert_decoder(official.unpickle(path), size // PATCH))
+            decoder = from_weights(*official.convert_decoder(pth.load(path)[0], size // PATCH))
         made_for = official.encoder_of(decoder.shape.channels)
     side = decoder.shape.grid * PATCH
     mismatch = f"{path} decodes {made_for} at size {side}, not {encoder} at {size}"

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-import matplotlib
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from support.files import atomic
 
+FONT = "matplotlib/mpl-data/fonts/ttf/DejaVuSans.ttf"
 GAP = 2
 MARGIN = 8
 CAPTION_WIDTH = 240
@@ -20,7 +21,7 @@ STYLE: Any = {"axes.spines.top": False, "axes.spines.right": False, "legend.fram
 
 def save_sheet(path: Path, rows: Sequence[tuple[str, Tensor]]) -> None:
     """One row for each (caption, pixels), with pixels (n, size, size, 3) uint8."""
-    font = ImageFont.truetype(Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", 13)
+    font = ImageFont.truetype(str(distribution("matplotlib").locate_file(FONT)), 13)
     captions = [" ".join(caption.split()) for caption, _ in rows]
     left = min(int(max(map(font.getlength, captions))), CAPTION_WIDTH) + 2 * MARGIN
     step = rows[0][1].shape[1] + GAP
@@ -41,7 +42,8 @@ def plot(
     path: Path, rows: int = 1, columns: int = 1, panel: tuple[float, float] = (4.2, 3.2)
 ) -> Iterator[Any]:
     """Yield a flat array of axes, then save the figure."""
-    from matplotlib.figure import Figure  # slow to import, and sampling never plots
+    import matplotlib  # slow to import, and sampling never plots
+    from matplotlib.figure import Figure
 
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(panel[0] * columns, panel[1] * rows), dpi=110, layout="constrained")

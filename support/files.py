@@ -3,27 +3,31 @@
 The operating system holds the lock, so a killed job leaves none.
 """
 
+import errno
+import fcntl
 import hashlib
 import json
 import os
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
 from support import devices
+from support.cli import say
 from support.devices import on_first
 from support.errors import UserError, reading, require
 
 type Main[Config] = Callable[[Config], dict[str, Any]]
 LOCK = ".lock"
+NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, 524)  # from disks such as Lustre, GPFS and some NFS
 HELD: list[tuple[Path, os.stat_result]] = []  # each folder that this process has locked, and its lock file
 RECORDS = {  # a file of ours: a key that it always has, and the pictures that lie beside it
     "cache.json": ("fingerprint", {"reconstructions.png", "fit"}),
@@ -112,24 +116,52 @@ def is_vacant(folder: Path) -> bool:
     return all(path.name.startswith(".") for path in folder.iterdir())
 
 
-def nearest_existing(folder: Path) -> Path:
-    return next(path for path in (folder, *folder.parents) if path.exists())
+def require_space(wanted: dict[Path, float], advice: str) -> None:
+    """Bytes for each of these folders, which may share a disk, and need not exist."""
+    totals: dict[int, float] = defaultdict(float)
+    for folder, size in wanted.items():
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        disk = existing.stat().st_dev
+        totals[disk] += size
+        free = shutil.disk_usage(existing).free
+        cause = f"the job needs {totals[disk] / 1e9:.3g} GB on the disk of {folder}"
+        require(totals[disk] <= free, f"{cause}, which has {free / 1e9:.3g} GB free. {advice}")
 
 
 class Busy(UserError):
     pass
 
 
+def open_lock(folder: Path, wait: bool) -> IO[str]:
+    """The folder's lock file, which is ours until it is closed."""
+    while True:
+        with ExitStack() as stack:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                file = stack.enter_context(open(folder / LOCK, "a"))
+                fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise Busy(
+                    f"another job is writing to {folder}. Wait for it, or choose another folder"
+                ) from None
+            except OSError as error:
+                cause = f"cannot write to {folder} ({error.strerror})"
+                require(
+                    error.errno in NO_LOCKS, f"{cause}. Copy it to a folder of your own, or choose another"
+                )
+                say(f"the disk of {folder} has no locks, so take care to start no second job there")
+            with suppress(FileNotFoundError):  # its last holder may have removed the file that we opened
+                if os.path.samestat(os.fstat(file.fileno()), (folder / LOCK).stat()):
+                    stack.pop_all()
+                    return file
+
+
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path, wait: bool = False) -> Iterator[None]:
     """For one process. If nothing is written meanwhile, the folder is left as it was, or absent."""
     require(not folder.is_file(), f"{folder} is a file, not a folder")
     made = [path for path in (folder, *folder.parents) if not path.exists()]
-    lock = FileLock(folder / LOCK, blocking=False)
-    try:
-        lock.acquire()
-    except Timeout:
-        raise Busy(f"another job is writing to {folder}. Wait for it, or choose another folder") from None
+    lock = open_lock(folder, wait)
     held = folder, (folder / LOCK).stat()
     HELD.append(held)
     try:
@@ -139,7 +171,7 @@ def locked(folder: Path) -> Iterator[None]:
             require_held(folder)
             (folder / LOCK).unlink()  # while it is held, so it cannot be the next job's
         HELD.remove(held)
-        lock.release()
+        lock.close()
         with suppress(OSError):
             for path in made:
                 path.rmdir()

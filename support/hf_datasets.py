@@ -1,16 +1,21 @@
 """Data sets that the `datasets` library loads: from the Hub, or from parquet or WebDataset files."""
 
 import glob
+import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 
 from support.classes import NO_LABELS, Classes, choose_column, from_values, one_class, plain
+from support.devices import RANK
 from support.errors import UserError, require
+from support.files import write_json
 
 HUB = "hf:"
 BUILDERS = {".parquet": "parquet", ".tar": "webdataset"}
@@ -37,19 +42,45 @@ class Shards:
 
         datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # local files need no network
         with self.explained():
-            source = self.choose_split(options, tars or files)
-            outline = datasets.load_dataset(**source, streaming=True).features  # before a long copy
-            if outline and "__key__" in outline:
-                column = self.choose_pictures(outline, options.get("image"))
-                labelled = "label" in options or set(outline) - {column, *BOOKKEEPING}
-                cause = f"{path} holds no labels such as WebDataset's .cls"
-                require(labelled, f"{cause}{self.advice}. {NO_LABELS}")
-                source["features"] = datasets.Features(settled(outline))
-            rows = datasets.load_dataset(**source, verification_mode="no_checks")  # which count every split
+            rows, self.identity = self.load(options, tars or files) if files else self.from_hub(options)
         self.picture_column = self.choose_pictures(rows.features, options.get("image"))
-        self.identity = rows._fingerprint
         self.pictures = rows.data.column(self.picture_column)
         self.others = rows.remove_columns(self.picture_column).flatten()
+
+    def load(self, options: dict[str, str], files: list[str]) -> tuple[Any, str]:
+        """The rows, and what identifies them."""
+        import datasets
+
+        source = self.choose_split(options, files)
+        outline = datasets.load_dataset(**source, streaming=True).features  # before a long copy
+        if outline and "__key__" in outline:
+            column = self.choose_pictures(outline, options.get("image"))
+            labelled = "label" in options or set(outline) - {column, *BOOKKEEPING}
+            cause = f"{self.path} holds no labels such as WebDataset's .cls"
+            require(labelled, f"{cause}{self.advice}. {NO_LABELS}")
+            source["features"] = datasets.Features(settled(outline))
+        rows = datasets.load_dataset(**source, verification_mode="no_checks")  # which count every split
+        return rows, rows._fingerprint
+
+    def from_hub(self, options: dict[str, str]) -> tuple[Any, str]:
+        """Offline, the library cannot find its own copy of a single split. So we note where that lies."""
+        import datasets
+
+        name = quote(f"{self.path},{options.get('config', '')},{options.get('split', 'all')}", safe="")
+        note = Path(datasets.config.HF_DATASETS_CACHE, "nanorit", f"{name}.json")
+        try:
+            rows, identity = self.load(options, [])
+        except (OSError, ValueError):
+            if not note.exists():
+                raise
+            files, identity, self.split, self.several = json.loads(note.read_text())
+            self.notes.append(f"reading the cached copy of {self.path}, since the Hub does not give it")
+            parts = [datasets.Dataset.from_file(os.path.normpath(note.parent / file)) for file in files]
+            return datasets.concatenate_datasets(parts), identity
+        files = [os.path.relpath(file["filename"], note.parent) for file in rows.cache_files]
+        if RANK == 0:
+            write_json(note, [files, identity, self.split, self.several])
+        return rows, identity
 
     @contextmanager
     def explained(self) -> Iterator[None]:
@@ -73,15 +104,19 @@ class Shards:
         elif files:
             source["path"] = BUILDERS[Path(files[0]).suffix.lower()]
             place["data_dir" if self.path.is_dir() else "data_files"] = glob.escape(str(self.path.absolute()))
-        splits = datasets.load_dataset_builder(**source, **place).config.data_files
+        builder = datasets.load_dataset_builder(**source, **place)
+        splits = builder.config.data_files or builder.info.splits  # offline, a cached set lists no files
         split = str(next(iter(splits))) if len(splits) == 1 else options.get("split")
         advice = "Add ,split=NAME to the path"
         require(split in splits, f"{self.path} has the splits {', '.join(map(str, splits))}. {advice}")
+        self.several = len(splits) > 1
+        if not builder.config.data_files:
+            self.split = split
+            return source | {"split": split}
         chosen = [file for file in splits[split] if not files or Path(file).suffix == Path(files[0]).suffix]
         # The library calls any files "train". That counts only if it was chosen, or is in their name.
         stated = split == options.get("split") or str(split) in "/".join(Path(chosen[0]).parts[-2:])
         self.split = split if stated else None
-        self.several = len(splits) > 1
         if len(chosen) < len(files):
             self.notes.append(f"reading the split {split}: {len(chosen)} of the {len(files)} shards")
         if files and files[0].endswith(".parquet"):

@@ -2,18 +2,17 @@
 
 import math
 import shutil
-from collections import Counter
 from functools import cache
 from pathlib import Path
 
 import torch
-from huggingface_hub import constants
 
 from model import Shape
 from support.checkpoint import STATE, blank
-from support.devices import has_bf16
+from support.devices import WORLD, has_bf16
+from support.download import hub_folder
 from support.errors import require
-from support.files import nearest_existing, scratch_folder
+from support.files import require_space, scratch_folder
 
 HOST_BUDGET = 2e9  # bytes of activations, where there is no CUDA card to ask
 CARD_SHARE = 0.85  # the rest is for CUDA itself, fragments, and the decoder while it draws a preview
@@ -28,7 +27,8 @@ def parameters(shape: Shape) -> int:
 
 
 def fixed_bytes(shape: Shape, tune: str) -> int:
-    return ON_THE_CARD[tune] * parameters(shape)
+    buckets = 4 if WORLD > 1 and tune == "all" else 0  # DDP's copy of the gradients
+    return (ON_THE_CARD[tune] + buckets) * parameters(shape)
 
 
 def image_bytes(shape: Shape, device: torch.device, checkpointed: bool, bf16: bool, compiled: bool) -> int:
@@ -52,20 +52,13 @@ def images_that_fit(fixed: int, each: int, device: torch.device) -> int:
     return 2 ** int(math.log2(max(budget / each, 1)))
 
 
-def require_disk(shape: Shape, tune: str, out: Path, download: float = 0) -> None:
+def require_disk(shape: Shape, tune: str, out: Path, missing: float = 0) -> None:
     """A save writes the new checkpoint beside the old one. The download may land on the same disk."""
     shutil.rmtree(scratch_folder(out / STATE), ignore_errors=True)  # of a save that was killed
     copies = 1 if (out / STATE).exists() else 2
-    wanted = {out: copies * ON_THE_DISK[tune] * parameters(shape)}
+    wanted: dict[Path, float] = {out: copies * ON_THE_DISK[tune] * parameters(shape)}
     advice = "Free some, or choose another --out"
-    if download:
-        wanted[Path(constants.HF_HUB_CACHE)] = int(download)
+    if missing:
+        wanted[hub_folder()] = missing
         advice += " or HF_HOME. With --tune light, checkpoints are a fifth of the size"
-    totals: Counter[int] = Counter()
-    for folder, size in wanted.items():
-        existing = nearest_existing(folder)
-        disk = existing.stat().st_dev
-        totals[disk] += size
-        free = shutil.disk_usage(existing).free
-        cause = f"the job needs {totals[disk] / 1e9:.3g} GB on the disk of {folder}"
-        require(totals[disk] <= free, f"{cause}, which has {free / 1e9:.3g} GB free. {advice}")
+    require_space(wanted, advice)

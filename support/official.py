@@ -1,10 +1,6 @@
 """The published weights: where they live, and how the official files map onto our modules."""
 
-import argparse
 import math
-import pickle
-import re
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +9,9 @@ from torch import Tensor
 
 from flow import Stats
 from model import SIZES, Shape, position_table
-from support import download
-from support.errors import UserError, reading, require
+from support import download, pth
+from support.download import Remote
+from support.errors import reading, require
 
 GITHUB = "https://raw.githubusercontent.com/lezhang7/RiT/08a2022adeb5784d9cddd6a8be807eb3b2b556c7"
 STATS_URL = f"{GITHUB}/stats/RAE_DINOv2_small/normalization_stats.pt"
@@ -61,37 +58,12 @@ DECODER_NAMES = {
 }
 
 
-class Inert:
-    """Stands in for any object that a file's pickle asks for, such as a Path among its flags."""
-
-    def __init__(self, *_: Any) -> None: ...
-
-    def __setstate__(self, _: Any) -> None: ...
-
-
-def unpickle(path: Path, mmap: bool = True) -> Any:
-    """Tensors and plain data only. Mapped, so a tensor that nobody uses is never read."""
-    require(zipfile.is_zipfile(path), f"cannot read {path}: it is not a whole file from torch 1.6 or later")
-    asked = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    stand_ins = dict.fromkeys(asked, Inert) | {"argparse.Namespace": argparse.Namespace}
-    try:
-        with torch.serialization.safe_globals([(kind, name) for name, kind in stand_ins.items()]):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        names = (
-            ", ".join(re.findall(r"GLOBAL (\S+)", str(error)) or set(asked) - {"argparse.Namespace"})
-            or "unknown ones"
-        )
-        cause = f"it holds pickled objects that could run code ({names})"
-        raise UserError(f"refusing {path}: {cause}") from error
-
-
 def rename(weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tensor]:
     renamed = {}
     for key, tensor in weights.items():
         for theirs, ours in names.items():
             key = key.replace(theirs, ours)
-        renamed[key] = tensor.detach().float()
+        renamed[key] = tensor.float()
     return renamed
 
 
@@ -136,35 +108,42 @@ def convert_decoder(official: dict[str, Tensor], grid: int) -> tuple[dict[str, i
     return shape, weights
 
 
-def missing_bytes() -> float:
-    """What RiT-XL and its decoder have yet to download."""
-    sizes = {XL_FILE: 13.5e9, (RAE, DECODERS["dinov2-s", 256]): 1.7e9}
-    return sum(size for file, size in sizes.items() if not download.in_hub_cache(*file))
+def missing_bytes(weights: str, decoder: bool) -> float:
+    """The room that RiT-XL's downloads still need. One at a time takes twice its size."""
+    sizes = {Remote(*XL_FILE, WEIGHT_SETS[weights]): 2.71e9}
+    if decoder:
+        sizes[Remote(RAE, DECODERS["dinov2-s", 256])] = 1.66e9
+    missing = {remote: size for remote, size in sizes.items() if not remote.local()}
+    begun = sum(remote.bytes_begun() for remote in missing)
+    return sum(missing.values()) + max(missing.values(), default=0) - begun
 
 
 def read_rit(path: Path | None, weights: str) -> tuple[Shape, dict[str, Tensor], dict[str, Any]]:
     """The model's shape and weights, and the flags it was trained with. No path means the released RiT-XL."""
-    advice = ADVICE.format("its path")
-    path = path or download.from_hub(*XL_FILE, "about 13.5 GB", advice)
+    if path is None:
+        tensors, flags = Remote(*XL_FILE, WEIGHT_SETS[weights]).load(ADVICE.format("its path"))
+        return *convert_rit(tensors), flags
     with reading(path, "an official RiT checkpoint"):
-        stored = unpickle(path)
-        return *convert_rit(stored[WEIGHT_SETS[weights]]), vars(stored.get("args", argparse.Namespace()))
+        tensors, flags = pth.load(path, WEIGHT_SETS[weights])
+        return *convert_rit(tensors), flags
 
 
 def read_stats(path: Path | None) -> Stats:
     path = path or download.from_url(STATS_URL, "0.8 MB", ADVICE.format("--stats PATH"), STATS_SHA256)
     with reading(path, "official feature statistics"):
-        stored = unpickle(path, mmap=False)
+        stored, _ = pth.load(path)
         mean = torch.cat([stored["mean_cls_token"], stored["mean"].flatten(1).T])
         var = torch.cat([stored["var_cls_token"], stored["var"].flatten(1).T])
         return Stats(mean, var)
 
 
-def download_decoder(encoder: str, size: int) -> Path:
+def released_decoder(encoder: str, size: int) -> dict[str, Tensor]:
     advice = "Fit one with decode.py, then pass --decoder CACHE/decoder.safetensors"
-    require((encoder, size) in DECODERS, f"no decoder is released for {encoder} at size {size}. {advice}")
+    require(
+        (encoder, size) in DECODERS, f"there is no decoder to download for {encoder} at size {size}. {advice}"
+    )
     advice = ADVICE.format("--decoder PATH, or fit a small one with decode.py")
-    return download.from_hub(RAE, DECODERS[encoder, size], "about 1.7 GB", advice)
+    return Remote(RAE, DECODERS[encoder, size]).load(advice)[0]
 
 
 def encoder_of(channels: int) -> str:

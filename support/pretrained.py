@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from support import download, official
+from support import download, pth
 from support.errors import reading, require
 from support.files import fingerprint
 
@@ -114,7 +114,7 @@ def inception(weights: Path | None, device: torch.device) -> Extractor:
         clean = io.BytesIO(weights.read_bytes())
         if hashlib.sha256(clean.getvalue()).hexdigest() != INCEPTION_SHA256:
             clean = io.BytesIO()
-            torch.save(official.unpickle(weights, mmap=False), clean)
+            torch.save(pth.load(weights)[0], clean)
             clean.seek(0)
         net = FeatureExtractorInceptionV3("inception-v3-compat", ["2048", "logits_unbiased"], clean)
     for unit in [module for module in net.eval().modules() if hasattr(module, "bn")]:

@@ -53,14 +53,16 @@ def npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
     return file.getvalue()
 
 
+def require_unfinished(folder: Path | None) -> None:
+    if folder and (taken := ", ".join(name for name in OURS if (folder / name).exists())):
+        finished = samples_record(folder).get("complete", True)
+        require(not finished, f"{folder} already holds {taken}. Choose another --out")
+
+
 def obstacle(folder: Path, job: dict[str, Any]) -> str:
-    """Why this job may not write here. Empty if the folder has no samples, or has part of this job's."""
-    taken = ", ".join(name for name in OURS if (folder / name).exists())
-    if not taken:
+    """Why this job may not go on with the one that was begun here, if there is one."""
+    if not (record := samples_record(folder)):
         return ""
-    record = samples_record(folder)
-    if record.get("complete", True):
-        return f"already holds {taken}"
     if record.get("weights_hash") != job["weights_hash"]:
         return f"was begun with other weights, of step {record.get('step')}"
     if record.get("decoder_hash") != job["decoder_hash"]:

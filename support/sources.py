@@ -12,6 +12,7 @@ import re
 import unicodedata
 import zipfile
 from collections import Counter, defaultdict
+from contextlib import suppress
 from functools import cache, cached_property
 from itertools import compress
 from pathlib import Path
@@ -26,7 +27,7 @@ from support.files import own_pictures, samples_record
 
 SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif"}
 SUFFIXES |= {".ppm", ".pgm", ".heic", ".heif"}
-CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN"}  # and every name that starts with a dot
+CLUTTER = {"__MACOSX", "@eaDir", "$RECYCLE.BIN", "lost+found"}  # and every name that starts with a dot
 EDM = "dataset.json"
 STANDARD = ("metadata.csv", "metadata.jsonl", EDM)
 SPLIT = r"train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?|dev|eval|pred"
@@ -51,23 +52,24 @@ def find_images(root: Path) -> tuple[list[tuple[Names, str]], list[Path], list[P
     seen = set()
     others = []
     outputs = []
-    queue: list[tuple[Names, str]] = [((), os.path.realpath(root))]
-    links: list[tuple[Names, str]] = []  # followed last, so a file's own place decides its class
+    queue: list[tuple[Names, str, bool]] = [((), os.path.realpath(root), True)]  # and whether it is a folder
+    links: list[tuple[Names, str, bool]] = []  # followed last, so a file's own place decides its class
     while queue or links:
-        names, real = (queue or links).pop()
+        names, real, is_folder = (queue or links).pop()
         if real in seen:
             continue
         seen.add(real)
-        if os.path.isdir(real):
+        if is_folder:
             entries = sorted(os.scandir(real), key=lambda entry: entry.name, reverse=True)
             if ours := own_pictures(Path(real), (entry.name for entry in entries)):
                 outputs.append(root.joinpath(*names))
             for entry in entries:
                 if not entry.name.startswith(".") and entry.name not in CLUTTER and entry.name not in ours:
+                    inner = *names, file_name(entry.name)
                     if entry.is_symlink():
-                        links.append(((*names, file_name(entry.name)), os.path.realpath(entry.path)))
-                    else:
-                        queue.append(((*names, file_name(entry.name)), entry.path))
+                        links.append((inner, os.path.realpath(entry), os.path.isdir(entry)))
+                    else:  # the listing itself tells a folder from a file, with no stat
+                        queue.append((inner, entry.path, entry.is_dir()))
         elif os.path.splitext(names[-1])[1].lower() in SUFFIXES:
             found.append((names, real))
         else:
@@ -319,7 +321,9 @@ class Folder:
         """Of each file's name, size and time."""
         entries = bytearray()
         for names, path in self.files:
-            status = os.stat(path) if os.path.exists(path) else None  # a link may dangle
+            status = None
+            with suppress(OSError):  # a link may dangle
+                status = os.stat(path)
             entries += repr((names, status and (status.st_size, status.st_mtime_ns))).encode()
         return bytes(entries)
 

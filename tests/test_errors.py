@@ -101,7 +101,9 @@ class Payload:
 
 def test_objects_among_an_official_files_flags_are_read_past_and_never_run():
     flags = {"out": Path("x"), "lr": np.float64(1), "mean": np.ones(2), "hook": Payload(), "pred_type": "v"}
-    torch.save(official.unpickle(TINY) | {"args": argparse.Namespace(**flags)}, "objects.pth")
+    torch.save(
+        torch.load(TINY, "cpu", weights_only=False) | {"args": argparse.Namespace(**flags)}, "objects.pth"
+    )
     ours, plain = (checkpoint.load(name, stats=TINY_STATS) for name in ("objects.pth", str(TINY)))
     torch.testing.assert_close(ours.model.state_dict(), plain.model.state_dict())
     assert ours.spec.prediction == "v" and not Path("executed").exists()
@@ -123,7 +125,7 @@ def test_pickled_objects_in_place_of_weights_are_refused_and_never_run(zipped):
 
 
 def test_an_official_file_needs_every_weight_and_nothing_else():
-    weights = official.unpickle(TINY)["model_ema1"]
+    weights = torch.load(TINY, "cpu", weights_only=False)["model_ema1"]
     torch.save({"model_ema1": weights}, "bare.pth")
     assert checkpoint.load("bare.pth", stats=TINY_STATS).spec.shape.depth == 3
     del weights["net.blocks.1.mlp.w3.bias"]
@@ -138,15 +140,17 @@ def test_the_released_model_refuses_other_statistics():
 
 
 def test_offline_runs_with_files_and_explains_without(tmp_path, pipeline):
-    offline = {"HF_HUB_OFFLINE": "1"}
-    empty = offline | {"HF_HUB_CACHE": str(tmp_path / "hub")}
-    done = launch("sample.py", env=empty, check=False)
-    assert done.returncode == 1 and "Traceback" not in done.stderr and not Path("out").exists()
-    assert all(
-        words in done.stderr for words in ("using rit-xl", "checkpoint-last.pth", "13.5 GB", "demo.py")
-    )
+    offline = {
+        "HF_HUB_OFFLINE": "1",
+        "MPLBACKEND": "module://matplotlib_inline.backend_inline",
+    }  # a notebook's
+    empty = offline | {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub")}
+    done = launch("encode.py", "--images", pipeline / "photos", env=empty, check=False)
+    assert done.returncode == 1 and "Traceback" not in done.stderr and not Path("cache").exists()
+    assert "model.safetensors (88 MB)" in done.stderr and "connected machine" in done.stderr
     assert launch("sample.py", *OFFICIAL, "--steps", 1, "--num", 1, env=empty)["passes"] == 1
-    assert launch("encode.py", "--images", pipeline / "photos", "--size", 16, env=offline)["images"] == 24
+    flags = "--images", pipeline / "photos", "--size", 16, "--components", 2, "--pairs", 0
+    assert launch("geometry.py", *flags, env=offline)["dinov2-s"]["images"] == 24
 
 
 @pytest.fixture
@@ -159,13 +163,12 @@ def server(tmp_path, monkeypatch):
         httpd.shutdown()
 
 
-def test_rit_xl_by_name_fetches_and_checks_its_files(server, monkeypatch, capsys):
-    monkeypatch.setattr(download, "hf_hub_download", lambda repo, name: {"le723z/RiT": TINY}[repo])
-    monkeypatch.setattr(download, "try_to_load_from_cache", lambda repo, name: None)
+def test_the_statistics_are_fetched_once_and_checked(server, monkeypatch):
+    monkeypatch.setattr(download, "in_hub_cache", lambda *_: TINY)
     monkeypatch.setattr(official, "STATS_URL", f"{server}/{TINY_STATS.name}")
     with pytest.raises(UserError, match="not the published file"):
         checkpoint.load("rit-xl")
-    assert not any(contents(Path("torch")).values()) and "13.5 GB" in capsys.readouterr().err
+    assert not any(contents(Path("torch")).values())
     monkeypatch.setattr(official, "STATS_SHA256", hashlib.sha256(TINY_STATS.read_bytes()).hexdigest())
     assert checkpoint.load("rit-xl").spec.guidance == 3.7
     monkeypatch.setattr(official, "STATS_URL", f"{server}/gone/{TINY_STATS.name}")

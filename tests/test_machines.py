@@ -1,20 +1,29 @@
 """Machines that differ from the one that runs the tests, simulated."""
 
 import ctypes
+import errno
+import fcntl
+import os
 import platform
+import resource
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
-from helpers import OFFICIAL, call, launch, write_cache
+from helpers import OFFICIAL, call, launch, make_photos, write_cache
 
+import geometry
 import sample
 import train
 from model import RiT
-from support import devices, download
+from support import devices, download, memory, official
+from support.cache import Cache
 from support.errors import UserError
+from support.images import Images
 
 GB = 10**9
 
@@ -52,8 +61,9 @@ def fine_tune(monkeypatch):
         monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
         call(train, "--init-from", "rit-xl", *flags)
 
-    monkeypatch.setattr(download, "from_hub", start_download)
+    monkeypatch.setattr(download, "from_url", start_download)  # of the statistics
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(Path("hub").absolute()))
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(Path("assets").absolute()))
     return run
 
 
@@ -70,14 +80,14 @@ def test_a_small_card_is_refused_before_the_download_with_flags_that_pass(
 
 
 def test_a_small_disk_is_refused_before_the_download(card, fine_tune):
-    """Two checkpoints of 13.5 GB or of 2.7, and 15.2 GB of downloads."""
+    """Two checkpoints of 13.5 GB or of 2.7, and 4.4 GB of downloads, with 2.7 twice for a while."""
     card()
-    with pytest.raises(UserError, match=r"needs 42\.3 GB .* 30 GB free.*--tune light"):
+    with pytest.raises(UserError, match=r"needs 34\.1 GB .* 30 GB free.*--tune light"):
         fine_tune(free=30 * GB)
-    with pytest.raises(UserError, match=r"needs 20\.6 GB"):
-        fine_tune("--tune", "light", free=20 * GB)
+    with pytest.raises(UserError, match=r"needs 12\.5 GB"):
+        fine_tune("--tune", "light", free=12 * GB)
     with pytest.raises(Downloading):
-        fine_tune("--tune", "light", free=21 * GB)
+        fine_tune("--tune", "light", free=13 * GB)
 
 
 def test_a_nearly_full_disk_resumes_after_a_killed_save_and_repeats_a_finished_run(cache, monkeypatch):
@@ -155,3 +165,55 @@ def test_an_old_glibc_is_left_with_the_highest_threshold_that_it_takes(monkeypat
 def test_an_error_under_torchrun_is_still_a_short_message():
     done = launch("train.py", processes=2, check=False)
     assert done.returncode and "error: no cache" in done.stderr and "UserError" not in done.stderr
+
+
+@pytest.mark.parametrize("number", [37, 38, 95, 524])
+def test_a_disk_without_locks_trains_and_resumes_after_a_kill(cache, monkeypatch, capsys, number):
+    monkeypatch.setattr(fcntl, "flock", Mock(side_effect=OSError(number, "no locks")))
+    call(train, "--model", "nano", "--batch", 4, "--steps", 1)
+    assert capsys.readouterr().err.count("has no locks") == 1
+    Path("out/run/.lock").write_text("4242\nanother-node\n")
+    assert call(train, "--steps", 2)["step"] == 2
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EROFS])
+def test_a_read_only_folder_gets_advice(cache, monkeypatch, number):
+    """Permissions would not stop root."""
+    monkeypatch.setattr("support.files.open", Mock(side_effect=OSError(number, "no")), raising=False)
+    with pytest.raises(UserError, match="cannot write to cache .* Copy it"):
+        call(train, "--out", "cache")
+
+
+def test_a_listing_passes_over_lost_and_found_and_asks_about_each_file_once(monkeypatch):
+    make_photos(Path("photos"), {"a": 3, "b": 3, "lost+found": 1})
+    monkeypatch.setattr(os, "stat", stat := Mock(wraps=os.stat))
+    images = Images(Path("photos"))
+    images.fingerprint()
+    assert images.classes == ["a", "b"]
+    assert sum(str(one.args[0]).endswith(".png") for one in stat.call_args_list) == 6
+
+
+def test_geometry_that_cannot_fit_is_refused_before_any_image_is_read(monkeypatch):
+    np.savez("many.npz", images=np.zeros((10_000, 8, 8), np.uint8))
+    monkeypatch.delattr(Images, "batches")
+    limits = resource.getrlimit(resource.RLIMIT_AS)
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 9 * GB, limits[1]))
+    try:
+        with pytest.raises(UserError, match="10000 images need 10.3 GB of memory. Lower --num"):
+            call(geometry, "--images", "many.npz", "--spaces", "pixel")
+    finally:
+        resource.setrlimit(resource.RLIMIT_AS, limits)
+
+
+def test_several_processes_allow_for_a_second_copy_of_the_gradients(monkeypatch):
+    alone = memory.fixed_bytes(official.XL, "all")
+    monkeypatch.setattr(memory, "WORLD", 8)
+    assert memory.fixed_bytes(official.XL, "all") - alone == pytest.approx(2.7 * GB, rel=0.01)
+
+
+def test_a_cache_that_is_cut_while_it_is_open_gives_no_features(cache):
+    opened = Cache(cache)
+    os.truncate(cache / "features-000.bin", 100)
+    with pytest.raises(UserError, match="cut short"):
+        opened.read(np.arange(2))

@@ -236,6 +236,24 @@ def test_a_hub_name_asks_the_library_for_that_split_alone(monkeypatch):
     assert not list(Path(".datasets").rglob("*train*.arrow"))
 
 
+@pytest.mark.parametrize("cached_by", ["nanoRiT", "the user"])
+def test_a_cached_hub_set_loads_offline(monkeypatch, cached_by):
+    as_parquet()
+    os.renames("set [1]", "owner/name")
+    address = Path("hf:owner/name,split=test")
+    online = Images(address)
+    if cached_by == "the user":
+        shutil.rmtree(".datasets")
+        datasets.load_dataset("owner/name")
+        os.rename(".datasets/name", ".datasets/owner___name")  # as a set from the real Hub is filed
+    shutil.rmtree("owner")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    offline = Images(address)
+    assert (len(offline), offline.classes, offline.stored(1)) == (2, ["NA"], online.stored(1))
+    assert cached_by == "the user" or offline.fingerprint() == online.fingerprint()
+
+
 def test_the_hubs_imagenet_keeps_the_released_models_labels():
     imagenet = ImageNetInfo()
     names = imagenet.label_descriptions(detailed=False)
