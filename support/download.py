@@ -137,26 +137,26 @@ class Remote:
 
     def fetch(self, file: pth.File) -> dict[str, Tensor]:
         wanted = file.select(self.entry)
-        sizes = [file.records[stored.record].file_size for stored in wanted.values()]
-        require_space({self.folder: 2 * sum(sizes) - self.bytes_begun()}, MAKE_ROOM)  # parts, and the result
+        records = dict.fromkeys(stored.record for stored in wanted.values())
+        total = sum(file.records[record].file_size for record in records)
+        require_space({self.folder: 2 * total - self.bytes_begun()}, MAKE_ROOM)  # parts, and the result
         self.parts.mkdir(exist_ok=True)
 
-        def one_tensor(stored: pth.Stored) -> Tensor:
-            path = self.parts / str(file.records[stored.record].header_offset)
-            with suppress(FileNotFoundError, UserError):  # a kill may have cut it short
-                return file.tensor(stored, path.read_bytes())
-            raw = file.raw(stored.record)
-            path.write_bytes(raw)
-            return file.tensor(stored, raw)
+        def part(record: str) -> Path:
+            return self.parts / str(file.records[record].header_offset)
 
-        tensors = {}
-        bar = tqdm(total=sum(sizes), unit="B", unit_scale=True, file=STDERR, mininterval=2)
+        def fetch_part(record: str) -> int:
+            with suppress(FileNotFoundError, UserError):  # a kill may have cut it short
+                return len(file.checked(record, part(record).read_bytes()))
+            raw = file.raw(record)
+            part(record).write_bytes(raw)
+            return len(file.checked(record, raw))
+
+        bar = tqdm(total=total, unit="B", unit_scale=True, file=STDERR, mininterval=2)
         with bar, downloading(self.what, "The same command fetches the rest"):
-            arriving = prefetch(one_tensor, wanted.values(), CONNECTIONS)
-            for key, size, tensor in zip(wanted, sizes, arriving, strict=True):
-                tensors[key] = tensor
+            for size in prefetch(fetch_part, records, CONNECTIONS):
                 bar.update(size)
-        return tensors
+        return {key: file.tensor(stored, part(stored.record).read_bytes()) for key, stored in wanted.items()}
 
 
 def from_url(url: str, size: str, advice: str, checksum: str) -> Path:

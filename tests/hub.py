@@ -29,7 +29,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         hub = self.server
-        kind, revision = re.search(r"/(resolve|store)/(\w+)", self.path).groups()
+        known = re.search(r"/(resolve|store)/(\w+)", self.path)
+        kind, revision = known.groups() if known else (None, None)
         revision = hub.main if revision == "main" else revision
         name = Path(self.path).name
         if name not in hub.revisions.get(revision, ()):
