@@ -59,8 +59,10 @@ DECODER_NAMES = {
 
 
 def rename(weights: dict[str, Tensor], names: dict[str, str]) -> dict[str, Tensor]:
+    """It empties `weights`, so that a tensor which is replaced later is freed at once."""
     renamed = {}
-    for key, tensor in weights.items():
+    for key in list(weights):
+        tensor = weights.pop(key)
         for theirs, ours in names.items():
             key = key.replace(theirs, ours)
         renamed[key] = tensor.float()
