@@ -2,8 +2,7 @@
 
 import hashlib
 import math
-import os
-import weakref
+import mmap
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +10,7 @@ import torch
 from torch import Tensor
 
 from flow import Stats
-from support.errors import UserError, require
+from support.errors import require
 from support.files import read_json, read_tensors, write_tensors
 
 FORMAT = 1
@@ -47,13 +46,16 @@ class Cache:
         self.labels = index["labels"].numpy()
         self.hashes = index["hashes"].numpy()
         self.starts = np.cumsum([0, *self.info["shards"]])
-        self.shards = []  # open files
+        self.maps = {}
+        self.shards = {}  # the same bytes, as (images x views, 1+N, C)
         for shard, count in enumerate(self.info["shards"]):
             path = folder / f"features-{shard:03}.bin"
             whole = path.stat().st_size == 2 * count * math.prod(shape)
             require(whole, f"{path} has the wrong length. Encode again")
-            self.shards.append(os.open(path, os.O_RDONLY))
-            weakref.finalize(self, os.close, self.shards[-1])
+            if count:
+                with open(path, "rb") as file:
+                    self.maps[shard] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+                self.shards[shard] = np.frombuffer(self.maps[shard], np.float16).reshape(-1, *shape[1:])
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -85,10 +87,12 @@ class Cache:
         batch = torch.empty(len(rows), self.tokens, self.channels, dtype=torch.float16, pin_memory=pin)
         shards = np.searchsorted(self.starts, rows, side="right") - 1
         views = np.broadcast_to(mirrored, len(rows)).astype(int) % self.views
+        places = (rows - self.starts[shards]) * self.views + views
         length = 2 * self.tokens * self.channels
-        offsets = ((rows - self.starts[shards]) * self.views + views) * length
-        for slot, shard, offset in zip(batch.numpy(), shards.tolist(), offsets.tolist(), strict=True):
-            # Not a memory map, around which the system would read several times as much from a cold disk.
-            if os.preadv(self.shards[shard], [slot], offset) < length:
-                raise UserError(f"{self.folder} was cut short while it was being read")
+        for shard, place in zip(shards.tolist(), places.tolist(), strict=True):
+            # Ask for just these bytes. Left to itself, the system reads five times as many from a cold disk.
+            slack = place * length % mmap.PAGESIZE
+            self.maps[shard].madvise(mmap.MADV_WILLNEED, place * length - slack, slack + length)
+        for slot, shard, place in zip(batch.numpy(), shards.tolist(), places.tolist(), strict=True):
+            slot[:] = self.shards[shard][place]
         return batch

@@ -212,8 +212,21 @@ def test_several_processes_allow_for_a_second_copy_of_the_gradients(monkeypatch)
     assert memory.fixed_bytes(official.XL, "all") - alone == pytest.approx(2.7 * GB, rel=0.01)
 
 
-def test_a_cache_that_is_cut_while_it_is_open_gives_no_features(cache):
-    opened = Cache(cache)
-    os.truncate(cache / "features-000.bin", 100)
-    with pytest.raises(UserError, match="cut short"):
-        opened.read(np.arange(2))
+def bytes_from_disk():
+    return 512 * resource.getrusage(resource.RUSAGE_SELF).ru_inblock
+
+
+def test_a_cold_cache_is_read_about_once():
+    features = torch.randn(64, 2, 257, 384).half()
+    folder = write_cache(Path("cache"), features, torch.zeros(64).long(), ["a"])
+    cache = Cache(folder)
+    with open(folder / "features-000.bin") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    rows = np.array([40, 3, 22, 63, 11])
+    before = bytes_from_disk()
+    batch = cache.read(rows, True)
+    read = bytes_from_disk() - before
+    assert torch.equal(batch, features[rows, 1])
+    if not read:
+        pytest.skip("this folder is held in memory")
+    assert read <= 1.2 * batch.nbytes
