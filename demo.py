@@ -24,7 +24,7 @@ from support.images import Images
 
 IMAGES = Path(__file__).parent / "assets/fashion-train.npz"
 # The shift is RiT-XL's. The formula's 1.2 would spend few steps on the noisy times where the class matters.
-NANO = "--model nano --decay --shift 4.9 --no-compile"
+NANO = "--model nano --decay --shift 4.9"
 RECIPE = shlex.split(f"{NANO} --batch 32 --lr 3e-3")
 # [CLS] counts about as much as one of the 36 patches. At the paper's 0.2 it would count as seven.
 PHOTO_RECIPE = shlex.split(f"{NANO} --batch 64 --lr 4e-3 --optimizer muon --cls-weight 0.04")

@@ -8,7 +8,9 @@ python sample.py --steps 10 --classes goldfish macaw
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field, replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal
@@ -254,7 +256,7 @@ class Config(Settings):
     """A fitted decoder, or RAE's model.pt, instead of the checkpoint's."""
     stats: Path | None = None
     """An official checkpoint's normalization_stats.pt, instead of a download."""
-    compile: bool = field(default_factory=devices.compiles_by_default)
+    compile: bool = field(default_factory=partial(devices.can_compile, "cuda"))
     """Default: on with CUDA, where it takes effect from 512 pictures."""
 
 
@@ -288,13 +290,14 @@ def main(config: Config) -> dict[str, Any]:
     labels = choose_labels(config.classes, config.num, loaded.spec.classes)
     config = in_effect(replace(config, ckpt=name), loaded, len(labels))
     if config.compile:
+        devices.forgive_compiler()
         loaded.model.compile_blocks()
 
     samples = Samples(asdict(config), loaded, labels)  # which decodes and writes them
     with samples.open():
         for indices in samples.rounds(config.batch):
-            whole = len(indices) == min(config.batch, len(labels))  # a short batch is not worth compiling
-            with torch.compiler.set_stance("default" if whole else "force_eager"):
+            short = len(indices) < min(config.batch, len(labels))  # which is not worth compiling again
+            with torch.compiler.set_stance("force_eager") if config.compile and short else nullcontext():
                 x, passes = draw(loaded, indices, labels, config)
             samples.add(indices, x, passes)
         return samples.finish()

@@ -42,6 +42,7 @@ EMA_DECAYS = {"ema": 0.9999, "ema2": 0.9996}
 BETAS = (0.9, 0.95)
 MUON_RATE = 5  # as a multiple of --lr
 LIGHT_RATE = 10  # as a multiple of the default --lr, since so few weights have to carry the change
+COMPILE_FROM = 4e12  # weights x tokens over a whole run, which is about 3 minutes on 2 CPU cores
 
 
 @dataclass
@@ -105,8 +106,8 @@ class Config(cli.Flags):
     """Recompute activations in the backward pass: far less memory for a third more work."""
     bf16: bool = True
     """Use bfloat16 where the GPU or CPU has it."""
-    compile: bool = field(default_factory=devices.compiles_by_default)
-    """Default: on with CUDA, from Ampere cards on, where Triton can build its kernels."""
+    compile: bool = field(default_factory=partial(devices.can_compile, "cuda", "cpu"))
+    """Default: on if the machine can, and the run is long enough to repay the wait."""
     save_every: int = 1000
     save_minutes: float = 15
     """Also save when this long has passed since the last save."""
@@ -193,10 +194,15 @@ def make_optimizers(model: RiT, kind: str, lr: float) -> Optimizer | list[Optimi
     return [adamw(rest), Muon(matrices, lr=MUON_RATE * lr)]
 
 
+def is_long(shape: Shape, images: int) -> bool:
+    return memory.parameters(shape) * shape.grid**2 * images >= COMPILE_FROM
+
+
 def distribute(model: RiT, compile: bool, checkpoint_activations: bool) -> nn.Module:
     """The model as a step calls it, with its gradients averaged over all processes."""
     model.checkpoint_activations = checkpoint_activations
     if compile:
+        devices.forgive_compiler()
         model.compile_blocks()
     if WORLD == 1:
         return model
@@ -287,9 +293,10 @@ def main(config: Config) -> dict[str, Any]:
 
         start = run.reopen(cache) or starting_point(config, cache, device)
         rows = run.choose_split(cache, start.split).training
+        plan = make_plan(config, len(rows), start.spec.shape.width)
+        config.compile &= "compile" in config.typed or is_long(start.spec.shape, plan.steps * config.batch)
         at_a_time = micro_batch(config, start.spec.shape, device)
         batches = Batches(cache, rows, config.batch, at_a_time, config.seed, LABEL_DROPOUT)
-        plan = make_plan(config, len(rows), start.spec.shape.width)
 
         start = start.to(device)
         if config.tune == "light":

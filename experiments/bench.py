@@ -1,324 +1,188 @@
-"""Time the training step, the sampler and the cache reader beside a baseline without our optimisations, each
-in a process of its own on random weights. Then time every command, which downloads DINOv2-S and ResNet-18.
+"""Time training, sampling, the decoder's fit and every command, beside the official RiT or another revision.
 
-python experiments/bench.py
-python experiments/bench.py --only train
+python experiments/bench.py --against HEAD --only train
+python experiments/bench.py --official ../RiT
 """
 
-import resource
-import statistics
+import json
+import os
+import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
-from itertools import pairwise
-from multiprocessing import get_context
+import time
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from PIL import Image
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
-import commands
-from common import clock, report, synthetic
+from common import noise_cache, report
+from timed import DEVICE, Job
+from trials import code_at, freeze
 
-import sample
-import train
-from model import RiT, Shape
-from support import cli, devices, errors
-from support.batches import Batches
-from support.cache import Cache
-from support.cache_writer import CacheWriter
-from support.checkpoint import Checkpoint, Spec
-from support.decoders import ViTDecoder, ViTShape
-from support.monitor import Meter
-from support.run import State
+import demo
+from model import SIZES
+from support import cli, decoders, devices
+from support.errors import UserError, require, require_at_least
+from support.run import ROOT
 
-BF16_PEAKS = {
-    "H100 PCIe": 756e12,
-    "H100 NVL": 835e12,
-    "H100": 989e12,
-    "H200": 989e12,
-    "A100": 312e12,
-}  # dense
-WARMUP = 2
-BF16_MODES = "eager", "compiled"  # where the device has it
+GPU = DEVICE == "cuda"
+TRAINING = {  # the token grid, the batch on a CPU and on a GPU, and other flags
+    "nano": (6, 64, 64, demo.PHOTO_RECIPE),
+    "xs": (16, 8, 128, []),
+    "s": (16, 8, 128, []),
+    "xl": (16, 2, 192, []),
+}
+PYTHON = (
+    "import nanorit; rit = nanorit.load('out/run'); rit.decode(rit.encode(rit.sample(num={num}, steps=10)))"
+)
+COMMANDS = {  # later ones read what earlier ones wrote
+    "encode": "encode.py --images photos --size 128",
+    "decode": "decode.py --steps {steps}",
+    "train": "train.py --model nano --batch 64 --steps {steps}",
+    "sample": "sample.py --steps 10 --num {num} --out samples",
+    "fid": "fid.py samples photos --features dinov2-s",
+    "geometry": "geometry.py --images photos --size 128 --components 16 --pairs 0",
+}
 
 
 @dataclass
 class Config:
-    only: tuple[str, ...] = ("train", "forward", "reader", "decoder", "picture", "commands")
-    """Cases whose names start with one of these. The long ones, geometry and neighbours, run only by name."""
-    modes: tuple[str, ...] = ("baseline", "float32", "eager", "compiled", "default")
-    train_model: str | None = None
-    """Default: s on a CPU, xl on a GPU."""
-    sample_model: str = "xl"
-    grid: int = 16
-    repeats: int = 7
-    size: int = 128
-    """Of the commands' pictures."""
+    only: tuple[str, ...] = ("train", "sample", "fit", "commands")
+    """Cases whose names start with one of these, such as "train xs". The last two download DINOv2-S."""
+    official: Path | None = None
+    """A clone of github.com/lezhang7/RiT. It needs `pip install transformers einops`."""
+    against: str | None = None
+    """A git revision of this project, or a folder that holds one."""
+    repeats: int = 100 if GPU else 10
+    """Training steps to time."""
+    rounds: int = 1
+    """Time each side this often, in turn, and take its median. For a machine whose speed drifts."""
     out: Path = Path("out/bench")
 
 
-def forward_flops(shape: Shape) -> float:
-    """Matrix products only, two operations a multiply-add."""
-    D = shape.width
-    tokens = 1 + shape.grid**2
-    lengths = [tokens + shape.context * (index >= shape.context_start) for index in range(shape.depth)]
-    blocks = sum(T * (4 * D * D + 3 * D * (8 * D // 3) + 2 * T * D) + 6 * D * D for T in lengths)
-    return 2 * (blocks + 2 * tokens * D * shape.channels)
+def make_photos(folder: Path, count: int) -> None:
+    """JPEGs of 500 x 375 with shapes and grain, in two classes."""
+    rng = np.random.default_rng(0)
+    for index in range(count):
+        shapes = Image.fromarray(rng.integers(0, 224, (6, 8, 3), np.uint8)).resize((500, 375))
+        grainy = np.array(shapes) + rng.integers(0, 32, (375, 500, 1), np.uint8)
+        path = folder / "photos" / "ab"[index % 2] / f"{index}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(grainy).save(path)
 
 
-def median_seconds(work: Callable[[], object], repeats: int, warmup: int = 1) -> float:
-    times = []
-    for _ in range(warmup + repeats):
-        start = clock()
-        work()
-        times.append(clock() - start)
-    return statistics.median(times[warmup:])
+def python(arguments: list[Any], folder: Path, code: Path = ROOT) -> str:
+    """Its last line of output. The error is the last line of a traceback, or our own message."""
+    paths = os.pathsep.join([str(code), *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": paths}, capture_output=True)
+    if done.returncode:
+        raise UserError(f"the code in {code} failed: {done.stderr.decode().strip().splitlines()[-1]}")
+    return done.stdout.decode().strip().rpartition("\n")[2]
 
 
-def matmul_rate(device: torch.device, bf16: bool) -> float:
-    """The best that torch reaches. On some CPUs, that is a 1 x 1 convolution, which another library runs."""
-    side = 8192 if device.type == "cuda" else 2048
-    dtype = torch.bfloat16 if bf16 and devices.has_bf16(device) else torch.float32
-    a, b, out = torch.randn(3, side, side, device=device, dtype=dtype)
-    ways = [lambda: torch.mm(a, b, out=out)]
-    if device.type == "cpu":
-        ways.append(lambda: F.conv2d(a[None, :, None].permute(0, 3, 1, 2), b[:, :, None, None]))
-    return 2 * side**3 / min(median_seconds(way, 3) for way in ways)
-
-
-def throughput(
-    work: Callable[[], object], images: int, flops: float, repeats: int, device: torch.device, bf16: bool
-) -> dict[str, float]:
-    """A shared machine's speed drifts, so each call is compared with the matrix products around it."""
-    for _ in range(WARMUP):
-        work()
-    rates = [matmul_rate(device, bf16)]
-    seconds = []
-    for _ in range(repeats):
-        seconds.append(median_seconds(work, 1, warmup=0))
-        rates.append(matmul_rate(device, bf16))
-    shares = [
-        images * flops / s / statistics.mean(pair) for s, pair in zip(seconds, pairwise(rates), strict=True)
-    ]
-    low, share, high = np.percentile(shares, [25, 50, 75])
-    speed = images / statistics.median(seconds)
-    rate = statistics.median(rates)
-    return {"images": speed, "flops": flops, "rate": rate, "share": share, "low": low, "high": high}
-
-
-def fake_cache(folder: Path, count: int, grid: int) -> Cache:
-    shape = [2, 1 + grid**2, 384]
-    writer = CacheWriter(folder, {"encoder": "dinov2-s", "size": 16 * grid, "shape": shape}, count)
-    features = torch.randn(len(writer.shards[0]), *shape)
-    for shard, rows in enumerate(writer.shards):
-        writer.write(
-            shard, [(torch.zeros(len(rows), 1), torch.zeros(len(rows)).long(), features[: len(rows)])], []
+def speed(job: Job, folder: Path) -> float:
+    """In images a second. The official code cannot accumulate, so it gets the largest batch that fits."""
+    try:
+        result = python(
+            [Path(__file__).with_name("timed.py"), json.dumps(asdict(job))], folder, Path(job.code)
         )
-    writer.finish(["noise"])
-    return Cache(folder)
+    except UserError as error:
+        if job.kind != "official_training" or "out of memory" not in str(error):
+            raise
+        cli.say(f"the official code runs out of memory at batch {job.batch}")
+        return speed(replace(job, batch=job.batch * 2 // 3), folder)
+    return json.loads(result)["speed"]
 
 
-def all_rows(cache: Cache, batch: int, micro_batch: int) -> Batches:
-    return Batches(cache, np.arange(len(cache)), batch, micro_batch, 0, train.LABEL_DROPOUT)
+def prepare(case: str, repeats: int, folder: Path) -> Job:
+    """The case's input files, and our job."""
+    kind, _, name = case.partition(" ")
+    if kind == "sample":
+        model, solver = name.split()
+        return Job("our_sampler", "", 64 if GPU else 1, 1, [solver], SIZES[model])
+    if kind == "fit":
+        make_photos(folder, 500 if GPU else 100)
+        python([ROOT / "encode.py", "--images", "photos", "--size", 256 if GPU else 96], folder)
+        return Job("our_script", "", 8, 4 * repeats, ["decode.py"])
+    grid, cpu_batch, gpu_batch, flags = TRAINING[name]
+    cache = noise_cache(folder / "cache", 2048 if GPU else 128, grid)
+    decoder = decoders.ConvDecoder(decoders.DecoderShape(cache.channels, grid, 32, 1))
+    decoder.save(cache.folder / decoders.FILE, cache.encoder)  # or training would fetch the released one
+    arguments = ["train.py", "--model", name, *flags, "--out", "{out}"]
+    steps = max(repeats // 5, 1) if name == "xl" else repeats
+    return Job("our_script", "", gpu_batch if GPU else cpu_batch, steps, arguments, SIZES[name], grid)
 
 
-def looped_lerp(averages: Iterable[Tensor], weights: Iterable[Tensor], share: float) -> None:
-    for average, weight in zip(averages, weights, strict=True):
-        average.mul_(1 - share).add_(weight, alpha=share)
+def measure(case: str, codes: dict[str, Path], config: Config, folder: Path) -> dict[str, str]:
+    job = prepare(case, config.repeats, folder)
+    jobs = {}
+    for index, (name, code) in enumerate(codes.items()):
+        arguments = [word.format(out=f"run{index}") for word in job.arguments]
+        jobs[name] = replace(job, code=str(code), arguments=arguments)
+    if config.official and case != "fit" and "geork2" not in case:
+        kind = "official_training" if case.startswith("train") else "official_sampler"
+        jobs["official"] = replace(job, kind=kind, code=str(config.official.resolve()))
+        if devices.has_bf16(torch.device(DEVICE)) and not (GPU and kind == "official_training"):
+            jobs["official, bfloat16"] = replace(jobs["official"], bf16=True)
+    rounds = [[speed(one, folder) for one in jobs.values()] for _ in range(config.rounds)]
+    speeds = dict(zip(jobs, np.median(rounds, axis=0), strict=True))
+    row = {"case": f"{case}, batch {job.batch}", "ours": f"{speeds['ours']:.4g} images/s"}
+    rivals = list(speeds)[1:]
+    return row | {name: f"{speeds[name]:.4g} ({speeds['ours'] / speeds[name]:.2f} times)" for name in rivals}
 
 
-def state_of(model: RiT, cache: Cache, device: torch.device, recipe: train.Config) -> State:
-    spec = Spec(model.shape, cache.classes, cache.encoder, cache.size, shift=4.9)
-    start = Checkpoint(model, spec, cache.stats, None).to(device)
-    if recipe.tune == "light":
-        train.freeze_matrices(model)
-    state = State(start, train.make_optimizers(model, recipe.optimizer, 1e-4), train.EMA_DECAYS)
-    state.net = train.distribute(model, recipe.compile, recipe.checkpoint_activations)
-    return state
-
-
-def training(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
-    gpu = device.type == "cuda"
-    model, spec = synthetic(config.train_model or ("xl" if gpu else "s"), config.grid, device)
-    batch = 192 if gpu else 8
-    cache = fake_cache(folder, 256, config.grid)
-    bf16 = mode in BF16_MODES or (gpu and mode == "baseline")  # the official code trains in bfloat16 on a GPU
-    recipe = train.Config(bf16=bf16, compile=mode == "compiled")
-    state = state_of(model, cache, device, recipe)
-    meter = Meter()
-    micro_batch = min(train.micro_batch(recipe, spec.shape, device), batch) if gpu else batch
-    source = all_rows(cache, batch, micro_batch)
-    batches = source.between(0, config.repeats + WARMUP)
-    with ExitStack() as stack:
-        if mode == "baseline":
-            state.optimizers[0].param_groups[0]["fused"] = None
-            stack.enter_context(patch.object(torch, "_foreach_lerp_", looped_lerp))
-            batches = map(source.draw, range(config.repeats + WARMUP))
-        flops = 3 * forward_flops(spec.shape)
-
-        def step() -> None:
-            train.update(state, next(batches), 1, recipe, meter)
-            meter.end_step()
-
-        return throughput(step, batch, flops, config.repeats, device, bf16)
-
-
-def sampling_inputs(config: Config, device: torch.device, mode: str) -> tuple[RiT, Any, Tensor, Tensor]:
-    model, spec = synthetic(config.sample_model, config.grid, device)
-    batch = 32 if device.type == "cuda" else 1
-    if mode == "compiled":
-        model.compile_blocks()
-    z = sample.initial_noise(range(batch), spec.shape, 0).to(device)
-    return model, spec, z, torch.arange(batch, device=device)
-
-
-@torch.no_grad()
-def forward(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
-    model, spec, z, y = sampling_inputs(config, device, mode)
-    flops = forward_flops(spec.shape)
-    bf16 = mode in BF16_MODES
-    with devices.autocast(device, bf16):
-        return throughput(lambda: model(z, y * 0 + 0.5, y), len(z), flops, config.repeats, device, bf16)
-
-
-def decoder_for(config: Config, device: torch.device) -> ViTDecoder:
-    sizes = (1152, 28, 16, 4096) if config.sample_model == "xl" else (64, 1, 2, 128)
-    with device:
-        return ViTDecoder(ViTShape(384, config.grid, *sizes)).to(device)
-
-
-def decoder(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
-    net = decoder_for(config, device)
-    x = torch.randn(32 if device.type == "cuda" else 1, 1 + config.grid**2, 384)
-    D = net.shape.width
-    T = x.shape[1]
-    flops = 2 * T * D * (net.shape.depth * (4 * D + 2 * net.shape.inner + 2 * T) + 384 + 768)
-    return throughput(lambda: net.pixels(x), len(x), flops, config.repeats, device, bf16=False)
-
-
-def picture(
-    config: Config, device: torch.device, mode: str, _: Path, settings: sample.Settings
-) -> dict[str, float]:
-    """From noise to pixels at guidance 3.7. The baseline runs both branches at every time, in turn."""
-    model, spec, z, y = sampling_inputs(config, device, mode)
-    net = model
-    pixels = decoder_for(config, device).pixels
-    if mode == "baseline":
-        settings = replace(settings, interval=(0, 1), bf16=False)
-        net = lambda *inputs: torch.cat(list(map(model, *(part.chunk(2) for part in inputs))))  # type: ignore  # noqa: E731
-    for guidance in (1, 3.7):  # meet both batch shapes before the clock starts
-        sample.generate(
-            net, spec, z, y, replace(settings, solver="euler", steps=1, guidance=guidance, interval=(0, 1))
-        )
-    pixels(z)
-    start = clock()
-    x, passes = sample.generate(net, spec, z, y, settings)
-    pixels(x)
-    return {"images": len(z) / (clock() - start), "passes": passes}
-
-
-def reader(config: Config, device: torch.device, mode: str, folder: Path) -> dict[str, float]:
-    cache = fake_cache(folder, 2048, config.grid)
-    source = all_rows(cache, batch=192, micro_batch=64)
-    seconds = median_seconds(lambda: sum(map(len, source.between(0, 20))), config.repeats)
-    return {"images": 20 * 192 / seconds}
-
-
-def geometry(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
-    from geometry import measure
-
-    x = np.random.default_rng(0).random((10_000, 3 * (16 * config.grid) ** 2), np.float32)
-    return {"seconds": median_seconds(lambda: measure(x), 1, warmup=0)}
-
-
-def neighbours(config: Config, device: torch.device, mode: str, _: Path) -> dict[str, float]:
-    from fid import precision_recall
-
-    sets = torch.randn(60_000, 2048, device=device).split(50_000)
-    return {"seconds": median_seconds(lambda: precision_recall(*sets), 1, warmup=0)}
-
-
-MODES = ("baseline", "float32", *BF16_MODES)
-
-CASES: dict[str, tuple[Callable[..., dict[str, float]], tuple[str, ...]]] = {
-    "train": (training, MODES),
-    "forward": (forward, MODES),
-    "reader": (reader, ("eager",)),
-    "decoder": (decoder, ("eager",)),
-    "picture, Heun 25": (partial(picture, settings=sample.Settings()), ("baseline", "default")),
-    "picture, GeoRK2": (partial(picture, settings=sample.Settings(solver="geork2")), ("default",)),
-    "geometry": (geometry, ("eager",)),
-    "neighbours": (neighbours, ("eager",)),
-}
-
-
-def run_case(name: str, mode: str, config: Config) -> dict[str, Any]:
-    with ExitStack() as stack:
-        if mode == "baseline":
-            stack.enter_context(patch.object(devices, "tune_allocator"))
-        device = devices.setup()
-        gpu = device.type == "cuda"
-        mode = ("compiled" if gpu else "eager") if mode == "default" else mode
-        result = CASES[name][0](
-            config, device, mode, Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        )
-    usage = resource.getrusage(resource.RUSAGE_SELF)
-    host = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    row = {
-        "case": name,
-        "mode": mode,
-        "peak GB": f"{(torch.cuda.max_memory_allocated() if gpu else host) / 1e9:.1f}",
-    }
-    images = result.get("images")
-    row |= {"images/s": f"{images:.5g}"} if images else {"seconds": f"{result['seconds']:.1f}"}
-    if "passes" in result:
-        row["passes"] = str(result["passes"])
-    if images and "flops" in result:
-        row["of matmul rate"] = "{share:.0%} (quartiles {low:.0%} to {high:.0%})".format(**result)
-        row["matmul GFLOP/s"] = f"{result['rate'] / 1e9:.0f}"
-        peaks = [peak for card, peak in BF16_PEAKS.items() if gpu and card in torch.cuda.get_device_name()]
-        row |= {"of bf16 peak": f"{images * result['flops'] / peaks[0]:.0%}"} if peaks else {}
-    return row
-
-
-def time_commands(config: Config) -> list[dict[str, str]]:
-    with tempfile.TemporaryDirectory() as folder:
-        return list(commands.measure(Path(folder), config.size, partial(matmul_rate, devices.setup())))
+def commands(codes: dict[str, Path], folder: Path) -> list[dict[str, str]]:
+    """Each as a user types it, start-up included, on a small input and on one ten times as large."""
+    rows: dict[str, dict[str, str]] = {}
+    for scale in (1, 10):
+        counts = {"steps": 10 * scale, "num": 16 * scale}
+        for index, (name, code) in enumerate(codes.items()):
+            place = folder / f"{scale}-{index}"
+            make_photos(place, 48 * scale)
+            lines = {case: line.format(**counts).split() for case, line in COMMANDS.items()}
+            arguments = {case: [code / script, *flags] for case, (script, *flags) in lines.items()}
+            for case, words in (arguments | {"import nanorit": ["-c", PYTHON.format(**counts)]}).items():
+                start = time.perf_counter()
+                python(words, place, code)
+                title = f"{case}, {'large' if scale > 1 else 'small'}"
+                rows.setdefault(title, {"case": title})[name] = f"{time.perf_counter() - start:.1f} s"
+    return list(rows.values())
 
 
 def main(config: Config) -> dict[str, Any]:
-    errors.require_at_least(1, config, "grid", "repeats")
-    names = [name for name in CASES if name.startswith(config.only)]
-    with_commands = "commands".startswith(config.only)
-    errors.require(names or with_commands, f"--only matches none of: {'; '.join(CASES)}; commands")
+    cases = [f"train {name}" for name in TRAINING] + [f"sample {name} heun" for name in TRAINING]
+    cases += ["sample xl geork2", "fit", "commands"]
+    chosen = [case for case in cases if case.startswith(config.only)]
+    require(chosen, f"--only matches none of: {', '.join(cases)}")
+    require_at_least(1, config, "repeats", "rounds")
+    if config.official:
+        is_clone = (config.official / "denoiser.py").exists()
+        require(is_clone, f"{config.official} is not a clone of the official RiT")
     rows = []
-    processes = get_context("forkserver")  # which imports torch once for all
-    processes.set_forkserver_preload(["torch", "timm"])
-    with ProcessPoolExecutor(1, processes, max_tasks_per_child=1) as pool:
-        for name in names:
-            speeds = {}
-            for mode in (mode for mode in CASES[name][1] if mode in config.modes):
-                row = pool.submit(run_case, name, mode, config).result()
-                speeds[mode] = float(row.get("images/s", "nan"))
-                for slow in sorted({"baseline", "float32"} & speeds.keys()):
-                    row[f"times {slow}"] = f"{speeds[mode] / speeds[slow]:.2f}"
-                rows.append(row)
-                cli.say(", ".join(f"{key}: {value}" for key, value in row.items()))
-        if with_commands:
-            rows += pool.submit(time_commands, config).result()
+    with tempfile.TemporaryDirectory() as scratch:
+        codes = {"ours": ROOT}
+        if config.against and Path(config.against, "train.py").exists():
+            codes[config.against] = Path(config.against).resolve()
+        elif config.against:
+            codes[config.against] = Path(scratch, "against")
+            freeze(code_at(config.against), codes[config.against])
+        for case in chosen:
+            with tempfile.TemporaryDirectory() as name:
+                folder = Path(name)
+                new = (
+                    commands(codes, folder) if case == "commands" else [measure(case, codes, config, folder)]
+                )
+            rows += new
+            cli.say("\n".join(", ".join(f"{key}: {value}" for key, value in row.items()) for row in new))
     report(config.out / "bench.md", rows)
-    return {"torch": torch.__version__, "threads": torch.get_num_threads(), "rows": rows}
+    machine = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} CPU threads"
+    return {"machine": machine, "torch": torch.__version__, "rows": rows}
 
 
 if __name__ == "__main__":
-    cli.run(main, Config, smaller="--grid, or choose smaller models")
+    cli.run(main, Config)

@@ -52,9 +52,8 @@ def main(config: Config) -> dict[str, Any]:
         part("demo", ROOT / "demo.py", "--out", config.out / "demo")
         part("resume", ROOT / "train.py", "--out", config.out / "demo/run", "--steps", 1600)
         tests.result()
-    cases = "--only", "train", "picture", "--modes", "baseline", "compiled", "default"
-    models = "--train-model", config.model, "--sample-model", config.model
-    part("benchmark", ROOT / "experiments/bench.py", *cases, *models, "--out", config.out)
+    cases = f"train {config.model}", f"sample {config.model}"
+    part("benchmark", ROOT / "experiments/bench.py", "--only", *cases, "--out", config.out)
     print((config.out / "bench.md").read_text())
     return {"gpu": torch.cuda.get_device_name(), "torch": torch.__version__, "seconds": seconds}
 

@@ -16,6 +16,8 @@ from fid import Moments, extractor, frechet
 from model import SIZES, RiT, Shape
 from support import checkpoint, decoders, devices, errors, files
 from support.batches import spread
+from support.cache import Cache
+from support.cache_writer import CacheWriter
 from support.checkpoint import Spec
 from support.images import Images
 
@@ -153,3 +155,15 @@ def synthetic(size: str, grid: int, device: torch.device) -> tuple[RiT, Spec]:
     }
     model = checkpoint.build(shape, weights, "random weights")[0].to(device)
     return model, Spec(shape, [], "dinov2-s", 16 * grid, flow.shift_for(256, 384))
+
+
+def noise_cache(folder: Path, count: int, grid: int) -> Cache:
+    """Random features in DINOv2-S's shape, for timing."""
+    shape = [2, 1 + grid**2, 384]
+    writer = CacheWriter(folder, {"encoder": "dinov2-s", "size": 16 * grid, "shape": shape}, count)
+    features = torch.randn(len(writer.shards[0]), *shape)
+    for shard, rows in enumerate(writer.shards):
+        names = torch.tensor(rows)[:, None]  # in place of pixels, which are only hashed
+        writer.write(shard, [(names, torch.zeros(len(rows)).long(), features[: len(rows)])], [])
+    writer.finish(["noise"])
+    return Cache(folder)

@@ -13,10 +13,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from timm.data import ImageNetInfo
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.overrides import TorchFunctionMode
 
 import flow
 from flow import Stats
@@ -24,8 +22,9 @@ from model import SIZES, RiT, Shape
 from support import batches, decoders, download, official
 from support.batches import Split
 from support.cache import Cache, load_stats, save_stats
+from support.classes import imagenet
 from support.cli import say
-from support.devices import gather
+from support.devices import gather, uninitialised
 from support.errors import UserError, reading, require
 from support.files import atomic, is_ours, read_json, read_tensors, require_space, write_json, write_tensors
 
@@ -200,18 +199,8 @@ def newest() -> str:
     return name
 
 
-class Uninitialised(TorchFunctionMode):
-    """Skips the random filling of parameters. For XL it takes seconds, and gigabytes of memory."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        tensor = args[0] if args else kwargs.get("tensor")
-        is_filling = func.__name__.endswith(("uniform_", "normal_")) and isinstance(tensor, nn.Parameter)
-        return tensor if is_filling else func(*args, **kwargs)
-
-
 def blank(shape: Shape) -> RiT:
-    with Uninitialised(), torch.random.fork_rng([]):  # loading leaves the caller's random numbers alone
+    with uninitialised():
         return RiT(shape)
 
 
@@ -298,7 +287,7 @@ def official_spec(shape: Shape, prediction: str = "x") -> Spec:
     numbers = [str(y) for y in range(shape.classes)]
     return Spec(
         shape,
-        classes=ImageNetInfo().label_names() if shape.classes == 1000 else numbers,
+        classes=list(imagenet()) if shape.classes == 1000 else numbers,
         encoder=official.encoder_of(shape.channels),
         size=shape.grid * decoders.PATCH,
         shift=flow.shift_for(shape.grid**2, shape.channels),

@@ -10,7 +10,6 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from timm.data import ImageNetInfo
 
 from support.errors import UserError, require
 
@@ -95,6 +94,9 @@ def as_synsets(names: list[str]) -> list[str]:
 
 @cache
 def imagenet() -> dict[str, str]:
+    """Each synset, in label order, and its English names."""
+    from timm.data import ImageNetInfo  # which takes seconds
+
     return ImageNetInfo().label_descriptions(as_dict=True)  # type: ignore[return-value]
 
 

@@ -47,8 +47,6 @@ def run[T](main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: s
     except (MemoryError, RuntimeError) as error:
         if is_out_of_memory(error):
             sys.exit(f"error: out of memory. Lower {smaller}")
-        if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
-            error.add_note("This arose while compiling. --no-compile runs the code as it is written")
         raise
     except KeyboardInterrupt:
         sys.exit(130)

@@ -13,20 +13,21 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 
 from flow import Stats
 from model import position_table
 from support import official, pth
 from support.cli import say
+from support.devices import uninitialised
 from support.errors import UserError, reading, require
 from support.figures import save_sheet
 from support.files import read_tensors, write_tensors
 
 PATCH = 16  # pixels a token, each way
 FILE = "decoder.safetensors"
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,27 @@ class Decoder(nn.Module):
 
 
 def to_unit_range(image: Tensor) -> Tensor:
-    mean, std = image.new_tensor([IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD])[..., None, None]
+    mean, std = image.new_tensor([IMAGENET_MEAN, IMAGENET_STD])[..., None, None]
     return image * std + mean
+
+
+class Block(nn.Module):
+    """A plain ViT block. timm has one, but importing timm takes longer than drawing the demo's pictures."""
+
+    def __init__(self, width: int, heads: int, inner: int, qkv_bias: bool = False, eps: float = 1e-6) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1 = nn.LayerNorm(width, eps)
+        self.attn = nn.ModuleDict(
+            {"qkv": nn.Linear(width, 3 * width, qkv_bias), "proj": nn.Linear(width, width)}
+        )
+        self.norm2 = nn.LayerNorm(width, eps)
+        self.mlp = nn.ModuleDict({"fc1": nn.Linear(width, inner), "fc2": nn.Linear(inner, width)})
+
+    def forward(self, h: Tensor) -> Tensor:
+        q, k, v = self.attn["qkv"](self.norm1(h)).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        h = h + self.attn["proj"](F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return h + self.mlp["fc2"](F.gelu(self.mlp["fc1"](self.norm2(h))))
 
 
 class Unfold(nn.Module):
@@ -127,7 +147,7 @@ class ConvDecoder(Decoder):
         self.embed = nn.Linear(C, D)
         self.embed_cls = nn.Linear(C, D)
         self.positions = nn.Parameter(0.1 * torch.randn(1, 1 + G * G, D))
-        self.blocks = nn.Sequential(*(Block(D, D // 32, 2) for _ in range(shape.depth)), nn.LayerNorm(D))
+        self.blocks = nn.Sequential(*(Block(D, D // 32, 2 * D) for _ in range(shape.depth)), nn.LayerNorm(D))
         self.convolutions = nn.Sequential(
             Unfold(D, D // 2, kernel=1),
             Grain(D // 2, 2 * G),
@@ -164,14 +184,12 @@ class ViTDecoder(Decoder):
     def __init__(self, shape: ViTShape) -> None:
         super().__init__()
         self.shape = shape
-        norm: Any = partial(nn.LayerNorm, eps=1e-12)
-        ratio = (shape.inner + 0.5) / shape.width  # timm rounds down
         self.embed = nn.Linear(shape.channels, shape.width)
         self.cls = nn.Parameter(torch.zeros(1, 1, shape.width))
         self.register_buffer("positions", position_table(shape.grid, shape.width))
-        block = partial(Block, shape.width, shape.heads, ratio, qkv_bias=True, norm_layer=norm)
+        block = partial(Block, shape.width, shape.heads, shape.inner, qkv_bias=True, eps=1e-12)
         self.blocks = nn.Sequential(*(block() for _ in range(shape.depth)))
-        self.norm = norm(shape.width)
+        self.norm = nn.LayerNorm(shape.width, eps=1e-12)
         self.head = nn.Linear(shape.width, PATCH * PATCH * 3)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -201,7 +219,7 @@ def blend_matrix(grid: int) -> Tensor:
 
 
 def from_weights(shape: dict[str, Any], weights: dict[str, Tensor]) -> Decoder:
-    with torch.device("meta"):
+    with uninitialised():
         decoder = ViTDecoder(ViTShape(**shape)) if "heads" in shape else ConvDecoder(DecoderShape(**shape))
     decoder.load_state_dict({key: value.float() for key, value in weights.items()}, assign=True)
     return decoder.eval()

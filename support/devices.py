@@ -4,11 +4,12 @@ import ctypes
 import os
 import platform
 import shutil
+import sys
 import sysconfig
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
 
 from support.errors import UserError, require
 
@@ -125,13 +127,38 @@ def has_bf16(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
-def compiles_by_default() -> bool:
-    """On CUDA cards that Triton supports, if it is installed and has a C compiler and Python's headers."""
-    if not torch.cuda.is_available() or best().type != "cuda":
-        return False
-    compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+def can_compile(*kinds: str) -> bool:
+    """Is the device of one of these kinds, and does the machine have all that torch.compile needs for it?"""
     headers = Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()
-    return torch.cuda.get_device_capability()[0] >= 8 and bool(find_spec("triton")) and compiler and headers
+    if torch.cuda.is_available() and best().type == "cuda":
+        compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+        triton = torch.cuda.get_device_capability()[0] >= 8 and find_spec("triton")
+        return bool("cuda" in kinds and headers and compiler and triton)
+    compiler = bool(shutil.which(os.environ.get("CXX", "g++")))
+    return "cpu" in kinds and headers and compiler and sys.platform == "linux"
+
+
+def forgive_compiler() -> None:
+    """Code that cannot be compiled then runs as it is written, after a warning."""
+    torch._dynamo.config.suppress_errors = True
+    torch._functorch.config.force_non_lazy_backward_lowering = True  # or that pass would fail too late
+
+
+class Uninitialised(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensor = args[0] if args else kwargs.get("tensor")
+        is_filling = func.__name__.endswith(("uniform_", "normal_")) and isinstance(
+            tensor, torch.nn.Parameter
+        )
+        return tensor if is_filling else func(*args, **kwargs)
+
+
+@contextmanager
+def uninitialised() -> Iterator[None]:
+    """For a network whose weights will be loaded. Filling XL's at random takes seconds, and gigabytes."""
+    with Uninitialised(), torch.random.fork_rng([]):  # and the caller's random numbers are left alone
+        yield
 
 
 def autocast(device: torch.device, enabled: bool = True) -> torch.autocast:

@@ -254,7 +254,9 @@ def with_omitted_flags(config: Any, recorded: dict[str, Any]) -> Any:
     supplied["steps"] = recorded["steps"] if config.steps is None and config.epochs is None else config.steps
     if "cache" in supplied and (found := checkpoint.find_cache(recorded)):
         supplied["cache"] = found.folder
-    return replace(config, **supplied)
+    config = copy.copy(config)  # which, unlike `replace`, still knows the flags that were typed
+    vars(config).update(supplied)
+    return config
 
 
 def changes(config: Any, free: Sequence[str], *accepted: dict[str, Any]) -> str:

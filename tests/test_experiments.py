@@ -1,5 +1,6 @@
 """The demo and every experiment, at tiny size."""
 
+import json
 import shlex
 import shutil
 from dataclasses import replace
@@ -13,18 +14,14 @@ import geork2_study
 import numpy as np
 import pytest
 import solvers
+import timed
 import torch
 import tutorial_figures
-from helpers import call, launch, random_model
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+from helpers import call, copy_checkout, random_model
 
 import decode
 import demo
 import train
-from model import RiT
-from support.cache import Cache
-from support.decoders import ViTDecoder
 from support.errors import UserError
 from support.images import Images
 
@@ -138,37 +135,29 @@ def test_figures(pipeline):
     assert len(list(call(tutorial_figures, "--ckpt", pipeline / "run")["out"].glob("*.png"))) == 3
 
 
-def test_the_benchmark_counts_operations_as_torch_does():
-    model = random_model(width=64)
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model(torch.zeros(1, 17, 12), torch.zeros(1), torch.tensor([0]))
-    assert bench.forward_flops(model.shape) == pytest.approx(counter.get_total_flops(), rel=0.01)
+def test_the_benchmark_times_the_steps_after_the_warm_up(monkeypatch, capsys):
+    """On this clock a step takes 2 seconds, and the first takes 100 more. It has two optimisers."""
+    ticks = [100]
+    optimizers = [torch.optim.SGD([torch.zeros(1)]) for _ in range(2)]
+    monkeypatch.setattr(timed, "clock", lambda: sum(ticks))
+
+    def loop():
+        for optimizer in optimizers * 50:
+            ticks.append(1)
+            optimizer.step()
+
+    with pytest.raises(SystemExit):
+        timed.time_steps(timed.Job("", "", batch=8, repeats=3), loop)
+    assert json.loads(capsys.readouterr().out) == {"speed": 4}
 
 
 @pytest.mark.slow
-def test_the_benchmark_runs():
-    tiny = "--train-model", "nano", "--sample-model", "nano", "--grid", 2, "--repeats", 1
-    rows = launch("experiments/bench.py", *tiny, "--only", "picture, Heun")["rows"]
-    assert [row["passes"] for row in rows] == ["98", "81"]
-
-
-@pytest.mark.parametrize(
-    "name, owner, method",
-    [
-        ("train", RiT, "head"),
-        ("forward", RiT, "head"),
-        ("reader", Cache, "read"),
-        ("decoder", ViTDecoder, "forward"),
-        ("picture, GeoRK2", ViTDecoder, "forward"),
-    ],
-)
-def test_the_benchmark_counts_the_images_that_it_timed(name, owner, method, monkeypatch):
-    """On this clock, each image that is really processed takes half a second."""
-    images, work = [], getattr(owner, method)
-    monkeypatch.setattr(
-        owner, method, lambda self, x, *a, **k: images.append(len(x)) or work(self, x, *a, **k)
-    )
-    monkeypatch.setattr(bench, "clock", lambda: sum(images) / 2)
-    monkeypatch.setattr(bench, "matmul_rate", lambda device, bf16: 1e9)
-    config = bench.Config(train_model="nano", sample_model="nano", grid=2, repeats=1)
-    assert bench.run_case(name, bench.CASES[name][1][0], config)["images/s"] == "2"
+def test_the_benchmark_runs_the_other_revisions_own_code(monkeypatch):
+    copy_checkout(Path("fork"))
+    source = Path("fork/flow.py")
+    source.write_text(source.read_text().replace("    z = torch.lerp(", "    1 / 0\n    z = torch.lerp("))
+    monkeypatch.setitem(bench.TRAINING, "nano", (2, 2, 2, []))
+    [row] = call(bench, "--only", "sample nano")["rows"]
+    assert row["ours"].endswith("images/s")
+    with pytest.raises(UserError, match="fork failed: ZeroDivisionError"):  # once ours has been timed
+        call(bench, "--only", "train nano", "--repeats", 1, "--against", "fork")

@@ -3,7 +3,7 @@
 import gc
 from pathlib import Path
 
-import bench
+import common
 import numpy as np
 import pytest
 import torch
@@ -18,8 +18,11 @@ import sample
 import train
 from model import SIZES
 from support import devices, memory
+from support.batches import Batches
 from support.cache import Cache
+from support.checkpoint import Checkpoint, Spec
 from support.monitor import Meter
+from support.run import State
 
 pytestmark = pytest.mark.skipif(not torch.accelerator.is_available(), reason="needs a GPU")
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -36,6 +39,20 @@ def on_both(monkeypatch):
 
     torch.compiler.reset()
     return run
+
+
+def state_of(model, cache, device, config):
+    spec = Spec(model.shape, cache.classes, cache.encoder, cache.size, shift=4.9)
+    start = Checkpoint(model, spec, cache.stats, None).to(device)
+    if config.tune == "light":
+        train.freeze_matrices(model)
+    state = State(start, train.make_optimizers(model, config.optimizer, 1e-4), train.EMA_DECAYS)
+    state.net = train.distribute(model, config.compile, config.checkpoint_activations)
+    return state
+
+
+def all_rows(cache, batch, micro_batch):
+    return Batches(cache, np.arange(len(cache)), batch, micro_batch, 0, train.LABEL_DROPOUT)
 
 
 def distance(ours, exact):
@@ -65,8 +82,8 @@ def test_the_default_update_matches(on_both, cache):
     def gradient(where):
         device = devices.setup()
         config = train.Config(bf16=where == "gpu")
-        state = bench.state_of(random_model(channels=24), Cache(cache), device, config)
-        batches = bench.all_rows(Cache(cache), 8, 4).draw(0)
+        state = state_of(random_model(channels=24), Cache(cache), device, config)
+        batches = all_rows(Cache(cache), 8, 4).draw(0)
         with pytest.MonkeyPatch.context() as patch:  # each kind of device has a generator of its own
             patch.setattr(train, "noise_like", lambda x, _: x.flip(2))
             train.update(state, batches, 1, config, Meter())
@@ -127,14 +144,14 @@ def test_the_memory_table_covers_the_peak(size, tune, checkpointed, monkeypatch)
     config = train.Config(tune=tune, checkpoint_activations=checkpointed, compile=False)
     gc.collect()
     before = torch.cuda.memory_allocated()
-    model, spec = bench.synthetic(size, 16, device)
+    model, spec = common.synthetic(size, 16, device)
     if train.micro_batch(config, spec.shape, device) < images:
         pytest.skip("the card is too small")
-    cache = bench.fake_cache(Path("cache"), 32, 16)
-    state = bench.state_of(model, cache, device, config)
+    cache = common.noise_cache(Path("cache"), 32, 16)
+    state = state_of(model, cache, device, config)
     torch.cuda.reset_peak_memory_stats()
     for step in range(2):
-        train.update(state, bench.all_rows(cache, 2 * images, images).draw(step), 1, config, Meter())
+        train.update(state, all_rows(cache, 2 * images, images).draw(step), 1, config, Meter())
     peak = torch.cuda.max_memory_allocated() - before
     each = memory.image_bytes(spec.shape, device, checkpointed, bf16=True, compiled=False)
     expected = memory.fixed_bytes(spec.shape, tune) + images * each

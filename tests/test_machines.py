@@ -7,6 +7,8 @@ import os
 import platform
 import resource
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -14,7 +16,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 import torch
-from helpers import OFFICIAL, call, launch, make_photos, write_cache
+from helpers import OFFICIAL, ROOT, call, launch, make_photos, write_cache
 
 import geometry
 import sample
@@ -129,6 +131,37 @@ def test_compiling_is_the_default_only_where_it_can_work(card, monkeypatch, miss
     monkeypatch.setattr(devices, "sysconfig", SimpleNamespace(get_config_var=lambda _: "."))
     monkeypatch.setattr(devices, "find_spec", lambda name: name != missing)
     assert train.Config().compile == (missing == "nothing")
+
+
+@pytest.mark.parametrize(
+    "flags, compiler, compiled",
+    [("", "g++", False), ("--compile", "g++", True), ("--batch 1000", "g++", True)]
+    + [("--batch 1000", "none", False), ("--batch 1000 --no-compile", "g++", False)],
+)
+def test_a_cpu_compiles_long_runs_or_when_asked(cache, monkeypatch, flags, compiler, compiled):
+    Path(compiler).touch(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd()))
+    monkeypatch.delenv("CXX", raising=False)
+    monkeypatch.setattr(train, "distribute", distribute := Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        call(train, "--model", "nano", "--batch", 8, "--steps", 1000, *flags.split())
+    assert distribute.call_args.args[1] == compiled
+
+
+@pytest.mark.slow
+def test_a_run_that_cannot_be_compiled_trains_as_it_is_written(cache):
+    flags = "--model", "nano", "--batch", 4, "--steps", 2
+    broken = {"CXX": "false", "TORCHINDUCTOR_CACHE_DIR": str(Path("compiled").absolute())}
+    result = launch("train.py", *flags, "--compile", env=broken)
+    assert result["loss"] == call(train, *flags, "--out", "plain")["loss"]
+
+
+def test_sampling_imports_nothing_slow():
+    script = "import sample, sys; sample.cli.run(sample.main, sample.Config); print(*sys.modules)"
+    flags = "--ckpt", ROOT / "tests/stored/b539d5b/run", "--steps", "1", "--num", "1"
+    line = [sys.executable, "-c", script, *flags]
+    imported = subprocess.check_output(line, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True).split()
+    assert "torch" in imported and not {"timm", "matplotlib", "sympy", "torch._dynamo"} & set(imported)
 
 
 def test_a_short_last_batch_is_not_compiled(monkeypatch):
