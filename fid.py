@@ -213,7 +213,8 @@ def main(config: Config) -> dict[str, Any]:
         require(enough, f"the scores need at least {least} images, and {side.name} has fewer")
     require(not (config.save and sides[0].stored), f"{config.generated} already holds moments")
 
-    extract = cache(partial(extractor, features, size, config.weights, device))  # saved moments need none
+    load = partial(extractor, features, size, config.weights, device)
+    extract = cache(lambda: devices.first_then_all(load))  # saved moments need none
     summaries = []
     for side, keep in zip(sides, (KEPT_GENERATED, KEPT_REAL), strict=False):
         measured = measure(side.images, extract(), size, config.batch, keep) if side.images else None

@@ -24,7 +24,7 @@ from support.batches import Split
 from support.cache import Cache, load_stats, save_stats
 from support.classes import imagenet
 from support.cli import say
-from support.devices import gather, uninitialised
+from support.devices import first_then_all, gather, uninitialised
 from support.errors import UserError, reading, require
 from support.files import atomic, is_ours, read_json, read_tensors, require_space, write_json, write_tensors
 
@@ -252,7 +252,8 @@ def load_together(
     name: str, weights: str = "ema", stats: Path | None = None, tuning: bool = False
 ) -> Checkpoint:
     """On every process. A run that is training may save between one's reading and another's."""
-    loaded = load(name, weights, stats, tuning)
+    work = partial(load, name, weights, stats, tuning)
+    loaded = work() if Path(name).is_dir() else first_then_all(work)
     same = len(set(gather(loaded.step))) == 1
     require(same, f"{name} saved new weights while the processes were loading it. Try again")
     return loaded

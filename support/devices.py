@@ -72,6 +72,13 @@ def on_first[T](work: Callable[[], T]) -> T:
     return outcome
 
 
+def first_then_all[T](work: Callable[[], T]) -> T:
+    """For work that may download a file: the other processes then find it, even on a disk without locks."""
+    results: list[T] = []
+    on_first(lambda: results.append(work()))
+    return results[0] if results else work()
+
+
 def prefetch[T, R](function: Callable[[T], R], items: Iterable[T], threads: int) -> Iterator[R]:
     """`map`, in order, with threads working a bounded distance ahead of the consumer."""
     with ThreadPoolExecutor(threads) as pool:

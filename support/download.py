@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from http.client import HTTPException
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,22 @@ from tqdm import tqdm
 
 from support import pth
 from support.cli import STDERR, say
-from support.devices import prefetch
 from support.errors import UserError, require
-from support.files import atomic, locked, read_tensors, require_space, write_json, write_tensors
+from support.files import (
+    atomic,
+    locked,
+    read_tensors,
+    require_space,
+    scratch_folder,
+    write_json,
+    write_tensors,
+)
 
 COPY_CACHE = "Run this once on a connected machine and copy its ~/.cache/huggingface here"
 MAKE_ROOM = "Free some, or set HF_HOME to a folder on another disk"
 TIMEOUT = 30  # seconds without a reply
 CONNECTIONS = 4
+RETRIES = 2
 
 
 @contextmanager
@@ -88,7 +97,9 @@ class Remote:
         return recorded or in_hub_cache(self.repo, self.name)
 
     def bytes_begun(self) -> int:
-        return sum(path.stat().st_size for path in self.parts.glob("*"))
+        """What an earlier try left, which this one reuses or replaces."""
+        files = *self.parts.glob("*"), *scratch_folder(self.kept).glob("*")
+        return sum(path.stat().st_size for path in files)
 
     def load(self, advice: str) -> tuple[dict[str, Tensor], dict[str, Any]]:
         """The weights, and the flags that were saved with them."""
@@ -145,16 +156,28 @@ class Remote:
         def part(record: str) -> Path:
             return self.parts / str(file.records[record].header_offset)
 
+        def download_part(record: str) -> int:
+            raw = file.raw(record)
+            size = len(file.checked(record, raw))
+            part(record).write_bytes(raw)
+            return size
+
         def fetch_part(record: str) -> int:
             with suppress(FileNotFoundError, UserError):  # a kill may have cut it short
                 return len(file.checked(record, part(record).read_bytes()))
-            raw = file.raw(record)
-            part(record).write_bytes(raw)
-            return len(file.checked(record, raw))
+            for _ in range(RETRIES):
+                with suppress(Exception):  # of hundreds of requests, one may well be dropped
+                    return download_part(record)
+            return download_part(record)
 
         bar = tqdm(total=total, unit="B", unit_scale=True, file=STDERR, mininterval=2)
-        with bar, downloading(self.what, "The same command fetches the rest"):
-            for size in prefetch(fetch_part, records, CONNECTIONS):
+        # Unlike an executor's, this pool's threads do not keep Ctrl-C waiting on a stalled connection.
+        with (
+            bar,
+            ThreadPool(CONNECTIONS) as pool,
+            downloading(self.what, "The same command fetches the rest"),
+        ):
+            for size in pool.imap_unordered(fetch_part, records):
                 bar.update(size)
         return {key: file.tensor(stored, part(stored.record).read_bytes()) for key, stored in wanted.items()}
 

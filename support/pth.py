@@ -49,11 +49,15 @@ KNOWN = {
     "torch._utils._rebuild_tensor_v2": lambda storage, *layout: Stored(*storage, *layout[:3]),
     "torch._utils._rebuild_parameter": lambda tensor, *_: tensor,
     "torch._utils._rebuild_parameter_with_state": lambda tensor, *_: tensor,
+    "torch._tensor._rebuild_from_type_v2": lambda rebuild, _kind, arguments, _state: rebuild(*arguments),
     "torch.DoubleStorage": torch.float64,
     "torch.FloatStorage": torch.float32,
     "torch.HalfStorage": torch.float16,
     "torch.BFloat16Storage": torch.bfloat16,
     "torch.LongStorage": torch.int64,
+    "torch.IntStorage": torch.int32,
+    "torch.ByteStorage": torch.uint8,
+    "torch.BoolStorage": torch.bool,
 }
 
 
@@ -106,13 +110,18 @@ class File:
         listed = self.records[record]
         start = 30 + sum(struct.unpack("<HH", raw[26:30].ljust(4)))  # a name and padding follow the header
         contents = memoryview(raw)[start : start + listed.file_size]
-        intact = len(contents) == listed.file_size and zlib.crc32(contents) == listed.CRC
+        intact = len(contents) == listed.file_size and listed.CRC in (
+            zlib.crc32(contents),
+            0,
+        )  # 0: saved without
         require(intact, f"{self.name} is damaged: its {record} fails its checksum")
         return contents
 
     def select(self, entry: str | None = None) -> dict[str, Stored]:
         """The tensors in this entry of the saved dictionary, or else in the dictionary itself."""
         found = self.outline[entry] if entry else self.outline
+        unknown = [str(key) for key, value in found.items() if isinstance(value, Inert)]
+        require(not unknown, f"refusing {self.name}: {', '.join(unknown[:5])} is no plain tensor")
         return {key: value for key, value in found.items() if isinstance(value, Stored)}
 
     def tensor(self, stored: Stored, raw: bytes) -> Tensor:

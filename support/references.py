@@ -16,6 +16,7 @@ from support import download, official
 from support.batches import spread
 from support.classes import are_numbers, folder_names
 from support.cli import say
+from support.devices import first_then_all
 from support.errors import reading, require
 from support.files import atomic
 from support.images import Images
@@ -58,7 +59,8 @@ class Side:
             usable = network.startswith("inception") or "adm" in name
             require(usable, f"{name} holds inception moments, not {network}")
             url, size, checksum = NAMED[name]
-            path = download.from_url(url, size, "Get the file elsewhere and pass its path", checksum)
+            advice = "Get the file elsewhere and pass its path"
+            path = first_then_all(lambda: download.from_url(url, size, advice, checksum))
         self.stored: dict[str, np.ndarray] = {}
         has_images = True
         if path.is_file() and zipfile.is_zipfile(path) and path.suffix.lower() != ".zip":

@@ -25,7 +25,7 @@ from support.checkpoint import Checkpoint
 from support.classes import folder_names, synonyms
 from support.cli import progress, say
 from support.decoders import Decoder
-from support.devices import RANK, WORLD, barrier, gather, on_first
+from support.devices import RANK, WORLD, barrier, first_then_all, gather, on_first
 from support.errors import require
 from support.figures import save_sheet
 from support.files import (
@@ -98,7 +98,7 @@ class Samples:
 
     def __init__(self, settings: dict[str, Any], loaded: Checkpoint, labels: list[int]) -> None:
         """`settings` are the script's flags, as they took effect. Writes nothing."""
-        self.decoder = read_decoder(settings, loaded)
+        self.decoder = first_then_all(lambda: read_decoder(settings, loaded))
         self.stats = loaded.stats
         self.record: dict[str, Any] = settings | {
             "step": loaded.step,

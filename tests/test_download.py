@@ -11,6 +11,7 @@ from collections import Counter, deque
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import huggingface_hub
 import numpy as np
@@ -19,6 +20,7 @@ import torch
 from helpers import OFFICIAL, ROOT, TINY, TINY_DECODER, TINY_STATS, call, make_photos
 from hub import Hub
 from huggingface_hub import constants
+from matplotlib.image import imread
 
 import nanorit
 import sample
@@ -85,6 +87,11 @@ def test_a_bad_reply_is_an_error_and_the_next_try_fetches_the_rest(hub, fault):
     hub.fault, hub.sent = None, 0
     assert_right(load())
     assert hub.sent < 0.75 * SET_BYTES
+
+
+def test_one_dropped_connection_is_tried_again(hub, at_call):
+    at_call(download.Remote, "read", 20, Mock(side_effect=ConnectionResetError))
+    assert_right(load())
 
 
 def test_all_parts_and_sets_come_from_the_first_revision(hub):
@@ -159,12 +166,17 @@ def test_tensors_of_any_layout_read_as_torch_reads_them():
     marked = torch.nn.Parameter(grid + 1)
     marked.note = "which changes how it is pickled"
     tensors = {"turned": grid.T, "slice": grid[1:, ::2], "half": grid.bfloat16(), "count": torch.tensor(7)}
+    tensors |= {"mask": grid > 5, "plain": grid + 2}
+    tensors["plain"].note = marked.note
     tensors |= {"marked": marked, "empty": torch.zeros(0, 3)}
     flags = argparse.Namespace(lr=0.5, recent=deque([1, 2]), uses=Counter("ab"), tags={"x"}, a=np.ones(2))
     torch.save({"weights": tensors, "args": flags}, "odd.pth")
     found, plain = pth.load(Path("odd.pth"), "weights")
     torch.testing.assert_close(found, tensors, rtol=0, atol=0)
     assert plain == {"lr": 0.5}
+    torch.save({"weights": tensors | {"sparse": grid.to_sparse()}}, "odd.pth")
+    with pytest.raises(UserError, match="sparse is no plain tensor"):
+        pth.load(Path("odd.pth"), "weights")
 
 
 def test_one_changed_bit_in_a_file_on_disk_is_found():
@@ -201,17 +213,13 @@ def test_the_notebook_runs(dinov2, hub, monkeypatch):
     hub.revisions[hub.main]["model.safetensors"] = dinov2
     make_photos(Path("flower_photos"), {"daisy": 2, "roses": 2})
     shorter = {"train": ["--steps", 1, "--batch", 2], "sample": ["--steps", 1]}
-    names = {}
     shown = []
     cells = json.loads((ROOT / "colab.ipynb").read_text(encoding="utf-8"))["cells"]
     for line in [line for cell in cells if cell["cell_type"] == "code" for line in cell["source"]]:
         if line.startswith("!nanorit"):
             _, name, *flags = shlex.split(line)
             call(getattr(nanorit, name), *flags, *shorter.get(name, ()))
-        elif line.startswith("Image.open"):
-            with eval(line, names) as picture:
-                shown.append(picture.height)
-        elif not line.startswith(("%pip", "!curl")):
-            exec(line, names)
+        elif line.startswith("Image("):
+            shown.append(eval(line, {"Image": lambda path: imread(path).shape[0]}))
     assert len(shown) == 2 and min(shown) > 256
     assert checkpoint.load("out/tuned").spec.classes == ["daisy", "roses"]
