@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.layers import PatchEmbed
 from torch import Tensor, nn
 
 from support import cli, decoders, devices, pretrained
@@ -62,7 +61,7 @@ class Encoder(nn.Module):
         outline = pretrained.outline(ENCODERS[name])
         has_cls = getattr(outline, "cls_token", None) is not None
         require(has_cls, f"{ENCODERS[name]} has no class token, which RiT needs as [CLS]")
-        require(isinstance(outline.patch_embed, PatchEmbed), f"{ENCODERS[name]} is not a plain ViT")
+        require(pretrained.has_plain_patches(outline), f"{ENCODERS[name]} is not a plain ViT")
         # One of the encoder's patches for each token: DINOv2 has 14 pixels, so it sees 256 as 224.
         self.side = size // PATCH * outline.patch_embed.patch_size[0]
         self.vit = pretrained.frozen(ENCODERS[name], weights, img_size=self.side)

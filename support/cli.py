@@ -1,5 +1,6 @@
 """The terminal: flags in, progress and errors on stderr, one line of JSON on stdout, and Ctrl-C."""
 
+import gc
 import json
 import os
 import re
@@ -40,6 +41,8 @@ def run[T](main: Callable[[T], dict[str, Any]], config_type: type[T], smaller: s
     if hasattr(config_type, "micro_batch"):
         smaller = "--micro-batch, or pass --checkpoint-activations"
     os.environ.pop("MPLBACKEND", None)  # a notebook names one that our Python may lack, and we open no window
+    if "triton" not in sys.modules:  # which would report its frozen objects as leaks
+        gc.freeze()  # or each collection, and the exit, goes through all that torch has made
     try:
         result = main(parse(config_type, sys.argv[1:], description=sys.modules[main.__module__].__doc__))
     except (UserError, OSError) as error:

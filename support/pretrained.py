@@ -1,5 +1,7 @@
 """Other people's frozen networks: any timm model, the FID's Inception, and Stable Diffusion's VAE."""
 
+__lazy_modules__ = ["timm"]  # which takes seconds to import
+
 import hashlib
 import io
 from collections.abc import Callable
@@ -35,6 +37,10 @@ def outline(name: str) -> Any:
     require(full_name(name), f"timm has no pretrained model called {name}")
     with torch.device("meta"):
         return timm.create_model(name)
+
+
+def has_plain_patches(vit: Any) -> bool:
+    return isinstance(vit.patch_embed, timm.layers.PatchEmbed)
 
 
 def frozen(name: str, weights: Path | None = None, **options: Any) -> Any:

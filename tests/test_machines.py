@@ -157,8 +157,8 @@ def test_a_run_that_cannot_be_compiled_trains_as_it_is_written(cache):
 
 
 def test_sampling_imports_nothing_slow():
-    script = "import sample, sys; sample.cli.run(sample.main, sample.Config); print(*sys.modules)"
-    flags = "--ckpt", ROOT / "tests/stored/b539d5b/run", "--steps", "1", "--num", "1"
+    script = "import nanorit, sys; nanorit.main(); print(*sys.modules)"
+    flags = "sample", "--ckpt", ROOT / "tests/stored/b539d5b/run", "--steps", "1", "--num", "1"
     line = [sys.executable, "-c", script, *flags]
     imported = subprocess.check_output(line, env=os.environ | {"PYTHONPATH": str(ROOT)}, text=True).split()
     assert "torch" in imported and not {"timm", "matplotlib", "sympy", "torch._dynamo"} & set(imported)
