@@ -79,10 +79,12 @@ def python(arguments: list[Any], folder: Path, code: Path = ROOT) -> str:
     """Its last line of output. The error is the last line of a traceback, or our own message."""
     paths = os.pathsep.join([str(code), *filter(None, [os.environ.get("PYTHONPATH")])])
     command = [sys.executable, *map(str, arguments)]
-    done = subprocess.run(command, cwd=folder, env=os.environ | {"PYTHONPATH": paths}, capture_output=True)
+    env = os.environ | {"PYTHONPATH": paths, "NANORIT_DEVICE": DEVICE}  # the one that the official code gets
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     if done.returncode:
-        raise UserError(f"the code in {code} failed: {done.stderr.decode().strip().splitlines()[-1]}")
-    return done.stdout.decode().strip().rpartition("\n")[2]
+        last = done.stderr.strip().rpartition("\n")[2]
+        raise UserError(f"the code in {code} failed: {last} (status {done.returncode})")
+    return done.stdout.strip().rpartition("\n")[2]
 
 
 def speed(job: Job, folder: Path) -> float:
@@ -178,8 +180,7 @@ def main(config: Config) -> dict[str, Any]:
                     commands(codes, folder) if case == "commands" else [measure(case, codes, config, folder)]
                 )
             rows += new
-            cli.say("\n".join(", ".join(f"{key}: {value}" for key, value in row.items()) for row in new))
-    report(config.out / "bench.md", rows)
+            report(config.out / "bench.md", rows)  # after each case, since a later one may fail
     machine = torch.cuda.get_device_name() if GPU else f"{torch.get_num_threads()} CPU threads"
     return {"machine": machine, "torch": torch.__version__, "rows": rows}
 

@@ -5,6 +5,7 @@ It imports nothing of ours until it knows whose code to time: the official code 
 
 import importlib
 import json
+import os
 import runpy
 import sys
 import tempfile
@@ -21,7 +22,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 WARMUP = 5  # steps, in which any compiling is done
 LONG_RUN = 2200  # steps, as in the demo on photos. Only the first few are taken
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.is_available() and os.environ.get("NANORIT_DEVICE") != "cpu" else "cpu"
 
 
 @dataclass

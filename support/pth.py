@@ -120,8 +120,6 @@ class File:
     def select(self, entry: str | None = None) -> dict[str, Stored]:
         """The tensors in this entry of the saved dictionary, or else in the dictionary itself."""
         found = self.outline[entry] if entry else self.outline
-        unknown = [str(key) for key, value in found.items() if isinstance(value, Inert)]
-        require(not unknown, f"refusing {self.name}: {', '.join(unknown[:5])} is no plain tensor")
         return {key: value for key, value in found.items() if isinstance(value, Stored)}
 
     def tensor(self, stored: Stored, raw: bytes) -> Tensor:

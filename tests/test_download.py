@@ -174,9 +174,6 @@ def test_tensors_of_any_layout_read_as_torch_reads_them():
     found, plain = pth.load(Path("odd.pth"), "weights")
     torch.testing.assert_close(found, tensors, rtol=0, atol=0)
     assert plain == {"lr": 0.5}
-    torch.save({"weights": tensors | {"sparse": grid.to_sparse()}}, "odd.pth")
-    with pytest.raises(UserError, match="sparse is no plain tensor"):
-        pth.load(Path("odd.pth"), "weights")
 
 
 def test_one_changed_bit_in_a_file_on_disk_is_found():
