@@ -280,9 +280,9 @@ def in_effect(config: Config, loaded: Checkpoint, num: int) -> Config:
 @exclusive("out")
 def main(config: Config) -> dict[str, Any]:
     config.check()
-    device = devices.setup()
     require_unfinished(config.out)
     name = config.ckpt or checkpoint.newest()
+    device = devices.setup(thrifty=not Path(name).is_dir())  # an official file is large
     if name == "rit-xl":  # refuse now what would be refused after the download
         released = checkpoint.foresee_released(config.weights, config.decoder)
         choose_labels(config.classes, config.num, released.classes)

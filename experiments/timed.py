@@ -82,9 +82,8 @@ def randomize(model: torch.nn.Module) -> None:
 
 def our_script(job: Job) -> None:
     script, *flags = job.arguments
-    steps = (
-        LONG_RUN if script == "train.py" else WARMUP + job.repeats
-    )  # a fit has phases, so it is timed whole
+    # A fit has phases, so it is timed whole.
+    steps = LONG_RUN if script == "train.py" else WARMUP + job.repeats
     sys.argv = [script, *flags, "--batch", str(job.batch), "--steps", str(steps)]
     time_steps(job, lambda: runpy.run_path(f"{job.code}/{script}", run_name="__main__"))
 

@@ -6,6 +6,7 @@ One rule chooses a run's decoder: --decoder, else its own, else its cache's, els
 """
 
 import os
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass
 from functools import partial
 from pathlib import Path
@@ -233,22 +234,19 @@ def first_in(*folders: Path | None) -> Path | None:
 
 def read(path: Path | None, encoder: str, size: int) -> Decoder:
     """The decoder at `path`, ours or RAE's, or else the released one for these features."""
-    if path is None:
-        return from_weights(
-            *official.convert_decoder(official.released_decoder(encoder, size), size // PATCH)
-        )
-    if path.suffix == ".safetensors":
+    if path and path.suffix == ".safetensors":
         weights, info = read_tensors(path)
         with reading(path, "a fitted decoder"):
             decoder = from_weights(info["shape"], weights)
             decoder.steps = info.get("steps")
             made_for = info["encoder"]
     else:
-        with reading(path, "an RAE decoder"):
-            decoder = from_weights(*official.convert_decoder(pth.load(path)[0], size // PATCH))
+        weights = pth.load(path)[0] if path else official.released_decoder(encoder, size)
+        with reading(path, "an RAE decoder") if path else nullcontext():
+            decoder = from_weights(*official.convert_decoder(weights, size // PATCH))
         made_for = official.encoder_of(decoder.shape.channels)
     side = decoder.shape.grid * PATCH
-    mismatch = f"{path} decodes {made_for} at size {side}, not {encoder} at {size}"
+    mismatch = f"{path or 'the released decoder'} decodes {made_for} at size {side}, not {encoder} at {size}"
     require((made_for, side) == (encoder, size), mismatch)
     return decoder
 

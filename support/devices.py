@@ -155,10 +155,8 @@ class Uninitialised(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensor = args[0] if args else kwargs.get("tensor")
-        is_filling = func.__name__.endswith(("uniform_", "normal_")) and isinstance(
-            tensor, torch.nn.Parameter
-        )
-        return tensor if is_filling else func(*args, **kwargs)
+        is_filling = func.__name__.endswith(("uniform_", "normal_"))
+        return tensor if is_filling and isinstance(tensor, torch.nn.Parameter) else func(*args, **kwargs)
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
-from http.client import HTTPException
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
@@ -196,13 +195,12 @@ def from_url(url: str, size: str, advice: str, checksum: str) -> Path:
 
 def fetch(url: str, size: str, advice: str, path: Path) -> None:
     say(f"downloading {url} ({size})", any_process=True)
-    try:
-        with urllib.request.urlopen(url, timeout=15) as response, open(path, "wb") as file:
+    with downloading(f"{url} ({size})", advice):
+        response = urllib.request.urlopen(url, timeout=15)
+        with response, open(path, "wb") as file:
             with tqdm.wrapattr(response, "read", response.length, file=STDERR, mininterval=2) as counted:
                 shutil.copyfileobj(counted, file)
             require(not response.length, f"the download of {url} was cut short. Try again")
-    except (OSError, HTTPException) as error:
-        raise UserError(f"could not download {url} ({size}): {error}. {advice}") from error
 
 
 def verify(path: Path, checksum: str, name: str) -> None:

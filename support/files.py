@@ -134,6 +134,7 @@ class Busy(UserError):
 
 def open_lock(folder: Path, wait: bool) -> IO[str]:
     """The folder's lock file, which is ours until it is closed."""
+    advice = "choose another folder"
     while True:
         with ExitStack() as stack:
             try:
@@ -141,14 +142,10 @@ def open_lock(folder: Path, wait: bool) -> IO[str]:
                 file = stack.enter_context(open(folder / LOCK, "a"))
                 fcntl.flock(file, fcntl.LOCK_EX if wait else fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                raise Busy(
-                    f"another job is writing to {folder}. Wait for it, or choose another folder"
-                ) from None
+                raise Busy(f"another job is writing to {folder}. Wait for it, or {advice}") from None
             except OSError as error:
                 cause = f"cannot write to {folder} ({error.strerror})"
-                require(
-                    error.errno in NO_LOCKS, f"{cause}. Copy it to a folder of your own, or choose another"
-                )
+                require(error.errno in NO_LOCKS, f"{cause}. Copy it to a folder of your own, or {advice}")
                 say(f"the disk of {folder} has no locks, so take care to start no second job there")
             with suppress(FileNotFoundError):  # its last holder may have removed the file that we opened
                 if os.path.samestat(os.fstat(file.fileno()), (folder / LOCK).stat()):
