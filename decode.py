@@ -18,7 +18,7 @@ from support import cli, decoders, devices, pretrained
 from support.cache import Cache
 from support.cli import Stop
 from support.decoder_fit import Pairs, Unfinished
-from support.decoders import PATCH, ConvDecoder, DecoderShape
+from support.decoders import PATCH, ConvDecoder, Decoder, DecoderShape
 from support.devices import WORLD
 from support.errors import require, require_at_least
 from support.files import exclusive
@@ -33,6 +33,8 @@ ADVERSARIAL_WEIGHT = 0.2  # at the end; it grows from 0
 LONG_FIT = 2500  # steps. A shorter fit weighs the pixels more, or it would have textures before it has shapes
 WARMUP = 20
 SAVE_EVERY = 200
+WATCHED = 32  # held-out images that are scored at each save
+CLEARLY_WORSE = 1.25  # times the best error, which is 1 dB
 JUDGE = "resnet18.a1_in1k"  # no loss uses it
 
 
@@ -148,18 +150,25 @@ class Fit:
         return loss.detach()
 
 
+def psnr(decoder: Decoder, features: Tensor, pixels: Tensor) -> float:
+    decoded = torch.cat([decoder.pixels(part) for part in features.split(16)])
+    return -10 * F.mse_loss(decoded / 255, pixels / 255).clamp_min(1e-10).log10().item()
+
+
 def scores(
-    decoder: ConvDecoder, features: Tensor, pixels: Tensor, judge: pretrained.Extractor
+    decoder: Decoder, features: Tensor, pixels: Tensor, judge: pretrained.Extractor
 ) -> dict[str, float]:
-    """PSNR favours blur. The cosine distance between the judge's features of a pair does not."""
-    errors = []
-    distances = []
-    for part, real in zip(features.split(16), pixels.split(16), strict=True):
-        decoded = decoder.pixels(part)
-        errors.append(((decoded.float() - real) / 255).square().mean(dim=(1, 2, 3)))
-        distances.append(1 - F.cosine_similarity(judge(decoded)["pool"], judge(real)["pool"]))
-    psnr = -10 * torch.cat(errors).mean().clamp_min(1e-10).log10()
-    return {"psnr": psnr.item(), "feature_distance": torch.cat(distances).mean().item()}
+    """PSNR favours blur. The cosine distance between the judge's features of a pair hardly sees colour."""
+    distances = [
+        1 - F.cosine_similarity(judge(decoder.pixels(part))["pool"], judge(real)["pool"])
+        for part, real in zip(features.split(16), pixels.split(16), strict=True)
+    ]
+    return {"psnr": psnr(decoder, features, pixels), "feature_distance": torch.cat(distances).mean().item()}
+
+
+def error_of(score: dict[str, float]) -> float:
+    """Both scores as one: the pixels' squared error times the distance."""
+    return 10 ** (-score["psnr"] / 10) * score["feature_distance"]
 
 
 @exclusive("cache")
@@ -179,19 +188,29 @@ def main(config: Config) -> dict[str, Any]:
     fit = Fit(cache, config.width, config.depth, device)
     saved.begin(fit.nets, fit.optimizers)
 
-    with Stop() as stop, cli.progress("fit decoder", config.steps, saved.step) as bar:
-        for step in range(saved.step, config.steps):
-            loss = fit.update(*pairs.draw(step), step, config.steps, config.bf16)
-            bar.update()
-            done = step + 1
-            if done % SAVE_EVERY == 0 or done == config.steps or stop.received:
-                require(loss.isfinite(), f"the decoder's loss became non-finite by step {done}")
-                saved.save(fit.nets, fit.optimizers, done)
-                if stop.received:
-                    stop.exit(done)
-                fit.decoder.eval().save_reconstructions(saved.preview(done), *pairs.held_out(10))
+    decoder = fit.decoder
 
-    decoder = fit.decoder.eval()
+    with Stop() as stop, cli.progress("fit decoder", config.steps, saved.step) as bar:
+        for step in range(saved.step + 1, config.steps + 1):
+            loss = fit.update(*pairs.draw(step - 1), step - 1, config.steps, config.bf16)
+            bar.update()
+            due = step % SAVE_EVERY == 0 or step == config.steps
+            if due:
+                score = scores(decoder.eval(), *pairs.held_out(WATCHED), judge)
+                cli.say("step {}, held out: PSNR {:.1f} dB, distance {:.3f}".format(step, *score.values()))
+                saved.keep_if_best(decoder, step, error_of(score))
+                decoder.save_reconstructions(saved.preview(step), *pairs.held_out(10))
+            if due or stop.received:
+                require(loss.isfinite(), f"the decoder's loss became non-finite by step {step}")
+                saved.save(fit.nets, fit.optimizers, step)
+                if stop.received:
+                    stop.exit(step)
+
+    kept = config.steps
+    if error_of(scores(decoder.eval(), *pairs.held_out(WATCHED), judge)) > CLEARLY_WORSE * saved.best_error:
+        kept = saved.best_step
+        cli.say(f"keeping the weights of step {kept}, which do clearly better on held-out images")
+        decoder.load_state_dict(saved.best_weights)
     decoder.steps = config.steps
     for parameter in decoder.parameters():
         parameter.data.copy_(parameter.half())  # which halves its file
@@ -200,7 +219,7 @@ def main(config: Config) -> dict[str, Any]:
     decoder.save_reconstructions(sheet, *pairs.held_out(10))
     decoder.save(path, cache.encoder)
     saved.path.unlink()
-    return result | {"held_out": len(pairs.held_rows), "decoder": path, "sheet": sheet}
+    return result | {"step": kept, "held_out": len(pairs.held_rows), "decoder": path, "sheet": sheet}
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The whole pipeline on a CPU: encode, fit a decoder, train, sample.
+"""The whole pipeline: encode, fit a decoder, train, sample.
 
 python demo.py                    # 5,000 bundled Fashion-MNIST images
 python demo.py --images photos    # one subfolder for each class
@@ -16,27 +16,28 @@ import decode
 import encode
 import sample
 import train
-from support import checkpoint, cli, decoders
+from support import checkpoint, cli, decoders, devices, official
 from support.batches import spread
+from support.cache import FORMAT, Cache
+from support.decoder_fit import Pairs
 from support.errors import require, require_at_least
-from support.files import read_metadata
+from support.files import read_json, read_metadata
 from support.images import Images
 
 IMAGES = Path(__file__).parent / "assets/fashion-train.npz"
-# The shift is RiT-XL's. The formula's 1.2 would spend few steps on the noisy times where the class matters.
-NANO = "--model nano --decay --shift 4.9"
-RECIPE = shlex.split(f"{NANO} --batch 32 --lr 3e-3")
-# [CLS] counts about as much as one of the 36 patches. At the paper's 0.2 it would count as seven.
-PHOTO_RECIPE = shlex.split(f"{NANO} --batch 64 --lr 4e-3 --optimizer muon --cls-weight 0.04")
-SMALL = 64  # images no larger than this get the bundled ones' recipe
-MANY_PHOTOS = 2500  # fewer get shorter fits, or they would be learnt by heart
+SMALL = 64  # images no larger than this are icons or digits, which must not be mirrored
+MANY = 2500  # fewer images get shorter fits, or they would be learnt by heart
 
 
 @dataclass
 class Config:
     out: Path = Path("out/demo")
+    """A folder that already holds a demo keeps its size and recipe."""
     images: Path = IMAGES
-    """A folder, or any source in docs/images.md. The recipe follows the images' size and number."""
+    """A folder, or any source in docs/images.md."""
+    size: int | None = None
+    """Side of the pictures, which also chooses the recipe. Default: 64 for small grey images, else 256 with
+    CUDA, else 128 for small colour images and 96 for larger ones."""
     steps: int | None = None
     """For the decoder, and for the model. Default: what suits the images."""
     bf16: bool = True
@@ -44,32 +45,71 @@ class Config:
 
 
 @dataclass
-class Plan:
-    encoding: list[str]
-    training: list[str]
-    decoder_steps: int
+class Recipe:
+    training: str
     model_steps: int
+    decoder_steps: int
+    decoding: str = ""
+    # The class is settled before t = 0.1, where the paper's guidance begins.
+    guidance: str = "--guidance 1.5 --interval 0 1"
 
 
-def plan_for(images: Images) -> Plan:
-    sizes = filter(None, map(images.native_size, spread(len(images), 16)))
-    if all(min(size) <= SMALL for size in sizes):  # such as digits, which must not be mirrored
-        training = [*RECIPE, "--guidance", "4"]
-        return Plan(["--size", str(SMALL), "--no-flip"], training, decoder_steps=600, model_steps=1500)
-    share = min(math.sqrt(len(images) / MANY_PHOTOS), 1)
-    return Plan(["--size", "96"], PHOTO_RECIPE, round(2800 * share), round(2200 * share))
+# The shift is RiT-XL's. The formula's 1.2 would spend few steps on the noisy times where the class matters.
+NANO = "--model nano --decay --shift 4.9"
+TINY = Recipe(f"{NANO} --batch 32 --lr 3e-3", model_steps=1500, decoder_steps=600, guidance="--guidance 4")
+MEDIUM = Recipe(
+    # [CLS] counts about as much as one of the 36 patches. At the paper's 0.2 it would count as seven.
+    f"{NANO} --batch 64 --lr 4e-3 --optimizer muon --cls-weight 0.04",
+    model_steps=2200,
+    decoder_steps=2800,
+)
+LARGE = Recipe(
+    "--model xs --decay --batch 128 --lr 2e-3 --optimizer muon --eval-every 1000",
+    model_steps=5000,
+    decoder_steps=5000,
+    decoding="--batch 32 --width 384 --depth 4",
+)
 
 
-def require_no_trial(cache: Path, run: Path, plan: Plan) -> None:
+def choose_crop(images: Images, asked: int | None) -> tuple[int, bool]:
+    """The pictures' side, and whether to mirror them."""
+    some = spread(len(images), 16)
+    small = all(min(size) <= SMALL for size in filter(None, map(images.native_size, some)))
+    pixels = images.read(some, SMALL)[1]
+    if small and (pixels == pixels[..., :1]).all():  # grey
+        size = SMALL
+    elif devices.best().type == "cuda":
+        size = 256
+    else:
+        size = (
+            128 if small else 96
+        )  # an icon has fine lines, which need tokens more than a photo's textures do
+    return size if asked is None else asked, not small
+
+
+def choose_recipe(size: int, images: int) -> Recipe:
+    if size <= SMALL:
+        return TINY
+    recipe = MEDIUM if size <= 128 else LARGE
+    share = min(math.sqrt(images / MANY), 1)
+    return replace(
+        recipe,
+        model_steps=round(share * recipe.model_steps),
+        decoder_steps=round(share * recipe.decoder_steps),
+    )
+
+
+def require_no_trial(cache: Path, run: Path, recipe: Recipe, share: float) -> None:
     """The demo keeps what it finds, so a quick trial with --steps must not pass for the real thing."""
     advice = "Choose another --out"
     for decoder in filter(None, map(decoders.first_in, (cache, run))):
-        steps = read_metadata(decoder).get("steps") or plan.decoder_steps
-        cause = f"{decoder} has {steps} steps, not {plan.decoder_steps}"
-        require(steps >= plan.decoder_steps, f"{cause}. {advice}")
+        steps = read_metadata(decoder).get("steps") or recipe.decoder_steps
+        cause = f"{decoder} has {steps} steps, not {recipe.decoder_steps}"
+        require(steps >= share * recipe.decoder_steps, f"{cause}. {advice}")
     if (run / "run.json").exists():
         steps = checkpoint.read_run(run)[1].get("steps", 0)
-        require(steps >= plan.model_steps, f"{run} has {steps} steps, not {plan.model_steps}. {advice}")
+        cause = f"{run} has {steps} steps, not {recipe.model_steps}"
+        require(steps >= share * recipe.model_steps, f"{cause}. {advice}")
 
 
 def stage(script: ModuleType, *flags: object) -> dict[str, Any]:
@@ -79,25 +119,50 @@ def stage(script: ModuleType, *flags: object) -> dict[str, Any]:
     return script.main(cli.parse(script.Config, args=arguments))
 
 
+def show_limit(folder: Path, run: Path) -> tuple[Path, float]:
+    """The sheet of what the decoder keeps of real images, and its PSNR on some that it was not fitted on."""
+    cache = Cache(folder)
+    decoder = decoders.read(checkpoint.decoder_of(run), cache.encoder, cache.size).to(devices.best())
+    held_out = Pairs(cache, None, batch=1).held_out()
+    return folder / "reconstructions.png", decode.psnr(decoder, *held_out)
+
+
 def main(config: Config) -> dict[str, Any]:
     require_at_least(1, config, "steps")
     cache = config.out / "cache"
     run = config.out / "run"
-    plan = plan_for(Images(config.images, quiet=True))
+    images = Images(config.images, quiet=True)
+    size, flip = choose_crop(images, config.size)
+    encode.require_size(size)
+    if (cache / "cache.json").exists():
+        info = read_json(cache / "cache.json", "a cache", FORMAT)
+        size = info["size"]
+        flip = info["flip"]
+        require(
+            config.size in (None, size), f"{config.out} holds a demo of size {size}. Choose another --out"
+        )
+    recipe = choose_recipe(size, len(images))
     if config.steps:
-        plan = replace(plan, decoder_steps=config.steps, model_steps=config.steps)
-    require_no_trial(cache, run, plan)
+        recipe = replace(recipe, decoder_steps=config.steps, model_steps=config.steps)
+    require_no_trial(cache, run, recipe, share=1 if config.steps else 0.5)
+    cli.say(f"{len(images)} images at {size} pixels on {devices.best().type}. --size chooses another")
+
     precision = [] if config.bf16 else ["--no-bf16"]
-    images = os.path.relpath(IMAGES) if config.images == IMAGES else config.images
-    stage(encode, "--images", images, "--out", cache, *plan.encoding)
-    if not decoders.first_in(cache):
-        stage(decode, "--cache", cache, "--steps", plan.decoder_steps, *precision)
-    training = *plan.training, "--steps", plan.model_steps
+    source = os.path.relpath(IMAGES) if config.images == IMAGES else config.images
+    stage(encode, "--images", source, "--out", cache, "--size", size, *([] if flip else ["--no-flip"]))
+    if not decoders.first_in(cache) and not official.has_decoder(encode.Config.encoder, size):
+        stage(decode, "--cache", cache, *recipe.decoding.split(), "--steps", recipe.decoder_steps, *precision)
+    training = f"{recipe.training} {recipe.guidance} --steps {recipe.model_steps}".split()
+    if (run / checkpoint.STATE).exists():  # which has its own flags
+        training = training[-2:] if config.steps else []
     trained = stage(train, "--cache", cache, "--out", run, *training, *precision)
     out = next(path for n in range(1, 10**6) if not (path := config.out / f"samples-{n}").exists())
     stage(sample, "--ckpt", run, "--out", out, *precision)
-    cli.say(f"\nOpen {out / 'grid.png'}")
-    return {"run": run, "loss": trained.get("loss"), "grid": out / "grid.png"}
+
+    sheet, psnr = show_limit(cache, run)
+    cli.say(f"\nThe decoder's limit: {sheet}, real images encoded and decoded. Held-out PSNR: {psnr:.1f} dB")
+    cli.say(f"The model's limit: {out / 'grid.png'}, new pictures. They can be no sharper than those")
+    return {"run": run, "loss": trained.get("loss"), "grid": out / "grid.png", "sheet": sheet, "psnr": psnr}
 
 
 if __name__ == "__main__":

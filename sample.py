@@ -157,8 +157,8 @@ class Settings:
     """1 is none. Default: the checkpoint's, which is 3.7 for RiT-XL."""
     cls_guidance: float | None = None
     """The scale for the [CLS] token. Default: --guidance."""
-    interval: tuple[float, float] = (0.1, 0.98)
-    """Guide only between these times."""
+    interval: tuple[float, float] | None = None
+    """Guide only between these times. Default: the checkpoint's, which is 0.1 0.98 for RiT-XL."""
     cls_interval: tuple[float, float] | None = None
     coupled: bool = True
     """Start [CLS] from the mean of the patch noise."""
@@ -179,7 +179,7 @@ class Settings:
         require(self.solver == "geork2" or not self.geork2, "--geork2 settings need --solver geork2")
         _, schedule = self.grid()
         require(schedule in SCHEDULES, f"'{schedule}' is not one of {', '.join(SCHEDULES)}")
-        for low, high in (self.interval, self.cls_interval or self.interval):
+        for low, high in filter(None, (self.interval, self.cls_interval)):
             require(0 <= low < high <= 1, f"a guidance interval needs 0 <= low < high <= 1, not {low} {high}")
 
     def grid(self) -> tuple[int, str]:
@@ -190,11 +190,12 @@ class Settings:
             return geork2.Settings.parse(self.geork2).grid(self.steps, self.schedule)
         return self.steps or 25, self.schedule or "time_shift"
 
-    def scales(self, default: float) -> tuple[Scale, Scale]:
+    def scales(self, spec: Spec) -> tuple[Scale, Scale]:
         """For the patches, and for [CLS]."""
-        patches = default if self.guidance is None else self.guidance
+        patches = spec.guidance if self.guidance is None else self.guidance
         cls = patches if self.cls_guidance is None else self.cls_guidance
-        return Scale(patches, self.interval), Scale(cls, self.cls_interval or self.interval)
+        interval = self.interval or spec.interval
+        return Scale(patches, interval), Scale(cls, self.cls_interval or interval)
 
 
 @torch.no_grad()
@@ -210,7 +211,7 @@ def generate(
         rows.append(len(z))
         return model(z, t, y)
 
-    velocity = guided(network, y, spec, *settings.scales(spec.guidance))
+    velocity = guided(network, y, spec, *settings.scales(spec))
     with devices.autocast(z.device, settings.bf16):
         if settings.solver == "geork2":  # it skips the blocks in most calls, so it counts its own passes
             import geork2
@@ -263,7 +264,7 @@ class Config(Settings):
 def in_effect(config: Config, loaded: Checkpoint, num: int) -> Config:
     """With every default filled in, as the result names them."""
     steps, schedule = config.grid()
-    patch_scale, cls_scale = config.scales(loaded.spec.guidance)
+    patch_scale, cls_scale = config.scales(loaded.spec)
     return replace(
         config,
         decoder=config.decoder or loaded.decoder,
@@ -272,6 +273,7 @@ def in_effect(config: Config, loaded: Checkpoint, num: int) -> Config:
         schedule=schedule,
         guidance=patch_scale.strength,
         cls_guidance=cls_scale.strength,
+        interval=patch_scale.interval,
         bf16=config.bf16 and devices.has_bf16(loaded.device),
         compile=config.compile and (loaded.device.type != "cuda" or num >= COMPILE_FROM),
     )

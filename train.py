@@ -86,6 +86,8 @@ class Config(cli.Flags):
     are too short to learn their classes from so faint a start."""
     guidance: float | None = None
     """The run's default for sampling. Default: 3.7 with 1,000 classes, else 2."""
+    interval: tuple[float, float] | None = None
+    """The times between which that guidance acts. Default: the paper's 0.1 0.98."""
     seed: int = 0
 
     # Its ablations
@@ -272,6 +274,7 @@ def check(config: Config) -> None:
     require_at_least(0, config, "seed", "held_out", "guidance", "cls_weight")
     require_at_least(1e-9, config, "lr", "shift", "label_std", "save_minutes")
     require_at_least(WORLD, config, "batch")
+    sample.Settings(interval=config.interval).check()
     known = config.model in SIZES or config.init_from
     require(known, f"unknown model '{config.model}'. Choose from {', '.join(SIZES)}")
     require(not (config.steps and config.epochs), "give --steps or --epochs, not both")

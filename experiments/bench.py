@@ -31,7 +31,7 @@ from support.run import ROOT
 
 GPU = DEVICE == "cuda"
 TRAINING = {  # the token grid, the batch on a CPU and on a GPU, and other flags
-    "nano": (6, 64, 64, demo.PHOTO_RECIPE),
+    "nano": (6, 64, 64, demo.MEDIUM.training.split()),
     "xs": (16, 8, 128, []),
     "s": (16, 8, 128, []),
     "xl": (16, 2, 192, []),

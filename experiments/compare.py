@@ -55,7 +55,7 @@ class Config:
     """A git revision, whose code the baseline runs. The variants always run the working tree."""
     variants: tyro.conf.UseAppendAction[list[tuple[str, ...]]] = field(default_factory=list)
     """Each is "NAME=FLAGS" with flags of train.py, or "NAME=FLAGS | FLAGS" with flags of sample.py too."""
-    recipe: str = shlex.join([*demo.RECIPE, "--no-compile"])
+    recipe: str = f"{demo.TINY.training} --no-compile"
     """All runs' flags of train.py, in place of the default ones. Write --recipe='--model xs --batch 64'."""
     sampling: str = "--solver adams --steps 10 --batch 50"
     """All runs' flags of sample.py, in place of the default ones."""

@@ -56,7 +56,7 @@ def main(config: Config) -> dict[str, Any]:
     states = []
     estimates = []
     y = torch.from_numpy(spread(len(spec.classes), 3)).to(sampler.device)
-    velocity = sample.guided(sampler.model, y, spec, *sample.Settings().scales(spec.guidance))
+    velocity = sample.guided(sampler.model, y, spec, *sample.Settings().scales(spec))
 
     def recorded(z: Tensor, t: float) -> Tensor:
         v = velocity(z, t)

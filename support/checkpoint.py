@@ -33,6 +33,7 @@ STATE = "checkpoint.safetensors"  # weights, both averages and the optimiser, re
 SPLIT = "split.safetensors"
 NUMBER = ":number"  # ends the name of a value that its optimiser keeps as a Python number
 PAPER_GUIDANCE = 3.7
+PAPER_INTERVAL = (0.1, 0.98)
 
 
 @dataclass
@@ -46,6 +47,7 @@ class Spec:
     shift: float
     prediction: str = "x"
     guidance: float = PAPER_GUIDANCE
+    interval: tuple[float, float] = PAPER_INTERVAL  # the times between which guidance acts
 
     def flags(self) -> dict[str, Any]:
         """The training flags that describe this model."""
@@ -106,7 +108,8 @@ def read_run(folder: Path) -> tuple[Spec, dict[str, Any]]:
     info = read_json(folder / "run.json", "a run", FORMAT)
     with reading(folder / "run.json", "a run"):
         shape = Shape(**info["spec"]["shape"])
-        spec = Spec(**info["spec"] | {"shape": shape})
+        interval = tuple(info["spec"].get("interval", PAPER_INTERVAL))
+        spec = Spec(**info["spec"] | {"shape": shape, "interval": interval})
         fits = len(spec.classes) == len(set(spec.classes)) == shape.classes
         require(fits, f"{folder}'s run.json must name {shape.classes} different classes, as its weights have")
         return spec, info["training"]
@@ -183,7 +186,8 @@ def with_classes(source: Checkpoint, classes: list[str]) -> Checkpoint:
         rows = [known.get(name, no_class + distance * torch.randn_like(no_class)) for name in classes]
         weights["labels"] = torch.stack([*rows, no_class])
     shape = replace(source.spec.shape, classes=len(classes))
-    spec = replace(source.spec, shape=shape, classes=classes, guidance=default_guidance(classes))
+    guidance = default_guidance(classes)
+    spec = replace(source.spec, shape=shape, classes=classes, guidance=guidance, interval=PAPER_INTERVAL)
     model, resized = build(shape, weights, "the source", tuning=True)
     return replace(source, model=model, spec=spec, fresh=[*source.fresh, *resized])
 

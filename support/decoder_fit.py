@@ -13,11 +13,12 @@ from support.cache import Cache
 from support.checkpoint import pack, unpack
 from support.cli import say
 from support.errors import UserError, require
-from support.files import read_metadata, write_tensors
+from support.files import read_metadata, read_tensors, write_tensors
 from support.images import Images
 
 POOL_BYTES = 2**27  # of pixels in memory at once
 LEAST_ROUND = 400  # steps through all lots, or a GPU would spend its time reading a few of them again
+BEST = "best."  # starts the names of those weights in the saved state
 
 
 class Pairs:
@@ -76,12 +77,16 @@ class Pairs:
 
 
 class Unfinished:
+    """The last saved step, and the decoder's best weights so far."""
+
     def __init__(self, cache: Path, settings: str) -> None:
         """`step` is where the fit goes on from: 0, unless one was saved."""
         self.path = cache / "fit" / "state.safetensors"
         self.settings = settings
         saved: Any = read_metadata(self.path) if self.path.exists() else {"settings": settings, "step": 0}
         self.step = saved["step"]
+        self.best_step, self.best_error = saved.get("best", (0, math.inf))
+        self.best_weights = read_tensors(self.path, BEST)[0] if self.best_step else {}
         cause = f"there is an unfinished fit with {saved['settings']}, at step {self.step}"
         advice = f"Pass those flags to resume it, or delete {self.path} to discard it"
         require(saved["settings"] == settings, f"{cause}. {advice}")
@@ -97,6 +102,16 @@ class Unfinished:
             return
         unpack(self.path, {"nets": nets}, optimizers, prefix="")
 
+    def keep_if_best(self, decoder: nn.Module, step: int, error: float) -> None:
+        if error < self.best_error:
+            self.best_step = step
+            self.best_error = error
+            self.best_weights = {
+                key: value.to("cpu", copy=True) for key, value in decoder.state_dict().items()
+            }
+
     def save(self, nets: nn.Module, optimizers: list[Optimizer], step: int) -> None:
         tensors = pack({"nets": nets}, optimizers, prefix="")
-        write_tensors(self.path, tensors, {"settings": self.settings, "step": step})
+        tensors |= {BEST + key: value for key, value in self.best_weights.items()}
+        record = {"settings": self.settings, "step": step, "best": (self.best_step, self.best_error)}
+        write_tensors(self.path, tensors, record)

@@ -151,3 +151,8 @@ def released_decoder(encoder: str, size: int) -> dict[str, Tensor]:
 def encoder_of(channels: int) -> str:
     """Official files do not name their encoder."""
     return {384: "dinov2-s", 768: "dinov2-b"}.get(channels, f"an encoder of width {channels}")
+
+
+def has_decoder(encoder: str, size: int) -> bool:
+    """Has the released decoder for these features been downloaded?"""
+    return (encoder, size) in DECODERS and bool(Remote(RAE, DECODERS[encoder, size]).local())

@@ -36,7 +36,7 @@ UNSAVED = ".unsaved.json"  # the flags that began a run, until its first save
 LOGGING = ("save_every", "save_minutes", "keep_every", "eval_every", "wandb")
 MACHINE = ("out", "micro_batch", "checkpoint_activations", "bf16", "compile", *LOGGING)
 # A resume may change these flags. The others hold for a run's life.
-ADJUSTABLE = (*MACHINE, "cache", "stats", "decoder", "steps", "epochs", "lr", "guidance")
+ADJUSTABLE = (*MACHINE, "cache", "stats", "decoder", "steps", "epochs", "lr", "guidance", "interval")
 NOT_SUPPLIED = ("out", "decoder", "epochs", "compile")  # a run has its own decoder, and its length in steps
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -156,6 +156,8 @@ class Run:
             memory.require_disk(state.spec.shape, self.config.tune, self.folder)
         if self.config.guidance is not None:
             state.spec.guidance = self.config.guidance
+        if self.config.interval:
+            state.spec.interval = tuple(self.config.interval)
         self.training = self.record(cache)
         own = self.folder if self.recorded else None
         path = self.config.decoder or decoders.first_in(own, cache.folder) or state.start.decoder

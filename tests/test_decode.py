@@ -41,7 +41,7 @@ def test_the_fitted_decoder_beats_the_mean_image_even_after_the_images_move():
         call(decode, *flags, 100)
     fitted = call(decode, *flags, 100, "--overwrite")
     assert fitted["psnr"] > -10 * np.log10((pixels / 255).var(axis=0).mean()) + 1
-    assert fitted["feature_distance"] < 0.8 * untrained["feature_distance"]
+    assert fitted["feature_distance"] < 0.8 * untrained["feature_distance"] and fitted["step"] == 100
 
 
 def test_an_interrupted_fit_resumes_bit_identical(bare, monkeypatch):
@@ -143,3 +143,30 @@ def test_a_picture_does_not_depend_on_its_batch(pipeline):
         torch.randn(3, 5, 384),
     )
     torch.testing.assert_close(decoder(features)[2:], decoder(features[2:]), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("interrupted", [False, True])
+def test_a_fit_that_collapses_ends_on_its_best_weights(bare, monkeypatch, interrupted):
+    monkeypatch.setattr(decode, "SAVE_EVERY", 1)
+    update, good, stops = decode.Fit.update, {}, [2] * interrupted
+
+    def collapsing(self, features, target, step, *rest):
+        if step in stops:
+            raise KeyboardInterrupt(stops.pop())
+        loss = update(self, features, target, step, *rest)
+        if step == 0:
+            good.update({key: value.half() for key, value in self.decoder.named_parameters()})
+        else:
+            self.decoder.convolutions[-1].smooth.bias.data += 100  # every picture is white
+        return loss
+
+    monkeypatch.setattr(decode.Fit, "update", collapsing)
+    flags = "--steps", 3, "--width", 32, "--batch", 2
+    if interrupted:
+        with pytest.raises(KeyboardInterrupt):
+            call(decode, *flags)
+    result = call(decode, *flags)
+    kept = decoders.read(result["decoder"], "dinov2-s", 32)
+    assert result["step"] == 1 and all(
+        value.equal(good[key].float()) for key, value in kept.named_parameters()
+    )

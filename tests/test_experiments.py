@@ -1,12 +1,9 @@
-"""The demo and every experiment, at tiny size."""
+"""Every experiment, at tiny size."""
 
 import json
-import shlex
-import shutil
 from dataclasses import replace
 from pathlib import Path
 
-import agreement
 import attention
 import bench
 import common
@@ -19,58 +16,12 @@ import torch
 import tutorial_figures
 from helpers import call, copy_checkout, random_model
 
-import decode
-import demo
-import train
 from support.errors import UserError
-from support.images import Images
 
 
 def table(path):
     rows = [line.strip("| ").split(" | ") for line in Path(path).read_text().splitlines()]
     return [dict(zip(rows[0], row, strict=False)) for row in rows[2:]]
-
-
-@pytest.mark.slow
-def test_the_demo_prints_commands_that_work_and_can_run_twice(capsys):
-    real = np.load(demo.IMAGES)
-    np.savez("few.npz", images=real["images"][:40], labels=real["labels"][:40], classes=real["classes"])
-    first = call(demo, "--images", "few.npz", "--steps", 3)
-    printed = [
-        shlex.split(line)[2:] for line in capsys.readouterr().err.splitlines() if line.startswith("$ ")
-    ]
-    assert [command[0] for command in printed] == ["encode.py", "decode.py", "train.py", "sample.py"]
-    assert call(train, *printed[2][1:], "--out", "again")["loss"] == first["loss"]
-    second = call(demo, "--images", "few.npz", "--steps", 3)
-    assert second["grid"] != first["grid"] and second["grid"].read_bytes() == first["grid"].read_bytes()
-    assert 0.78 < call(agreement, "--num", 10)["held_out_real"] < 0.88  # as published for linear models
-
-
-@pytest.mark.slow
-def test_a_trial_never_passes_for_the_demo_and_a_users_own_fit_stays():
-    np.savez("few.npz", np.load(demo.IMAGES)["images"][:8])
-    call(demo, "--images", "few.npz", "--steps", 1)
-    with pytest.raises(UserError, match="decoder.safetensors has 1 steps, not 600. Choose another --out"):
-        call(demo, "--images", "few.npz")
-    fitted = call(decode, "--cache", "out/demo/cache", "--steps", 3, "--width", 32, "--overwrite")["decoder"]
-    own = fitted.read_bytes()
-    with pytest.raises(UserError, match="run/decoder.safetensors has 1 steps, not 2"):
-        call(demo, "--images", "few.npz", "--steps", 2)
-    Path("out/demo/run/decoder.safetensors").unlink()
-    with pytest.raises(UserError, match="run has 1 steps, not 2"):
-        call(demo, "--images", "few.npz", "--steps", 2)
-    shutil.rmtree("out/demo/run")
-    call(demo, "--images", "few.npz", "--steps", 2)
-    assert fitted.read_bytes() == own == Path("out/demo/run/decoder.safetensors").read_bytes()
-
-
-def test_the_demo_chooses_its_recipe_from_the_images(pipeline):
-    assert demo.plan_for(Images(demo.IMAGES)).encoding == ["--size", "64", "--no-flip"]
-    np.savez("few.npz", np.zeros((25, 70, 90, 3), np.uint8))
-    np.savez("more.npz", np.zeros((100, 70, 90, 3), np.uint8))
-    few, more = (demo.plan_for(Images(Path(name))) for name in ("few.npz", "more.npz"))
-    assert few.encoding == ["--size", "96"] and more.model_steps == 2 * few.model_steps
-    assert call(train, "--cache", pipeline / "cache", *few.training, "--steps", 1)["step"] == 1
 
 
 def test_solver_study(pipeline):

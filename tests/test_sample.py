@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import OFFICIAL, TINY_DECODER, call, clustered_cache, contents, launch, random_model
+from helpers import OFFICIAL, ROOT, TINY_DECODER, call, clustered_cache, contents, launch, random_model
 from PIL import Image
 from timm.data import ImageNetInfo
 
@@ -147,3 +147,23 @@ def test_compiled_blocks_match_eager_ones():
         output.square().mean().backward()
         results.append([output, *(p.grad for p in model.parameters())])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+def test_a_run_stores_its_interval_and_a_stored_one_keeps_the_papers(cache):
+    flags = "--model", "nano", "--batch", 4, "--steps", 1
+    call(train, *flags, "--guidance", 1.5, "--interval", 0, 0.3)
+
+    def passes(run, *more):
+        result = call(sample, "--ckpt", run, "--num", 1, "--latents", *grid, *more)
+        return result["passes"], result["interval"]
+
+    grid = "--solver", "euler", "--schedule", "uniform", "--steps", 4  # at 0, 0.25, 0.5 and 0.75
+    assert passes("out/run") == (6, (0, 0.3))
+    assert passes("out/run", "--interval", 0.6, 1) == (5, (0.6, 1))
+    assert passes(ROOT / "tests/stored/run") == (7, (0.1, 0.98))
+    call(train, "--steps", 2)
+    assert passes("out/run") == (6, (0, 0.3))
+    call(train, "--interval", 0, 1)
+    assert passes("out/run") == (8, (0, 1))
+    with pytest.raises(UserError, match="low < high"):
+        call(train, "--interval", 1, 0)
