@@ -124,6 +124,21 @@ def guided(net: flow.Net, y: Tensor, spec: Spec, patch_scale: Scale, cls_scale: 
     return velocity
 
 
+def holding(velocity: Velocity, x: Tensor, kept: Tensor) -> Velocity:
+    """Inpainting: at the `kept` tokens, (1+N, 1), the known features x replace the network's estimate."""
+    return lambda z, t: torch.where(kept, (x - z) / (1 - t), velocity(z, t))
+
+
+@dataclass
+class Start:
+    """Where to start, in place of fresh noise at t = 0."""
+
+    noise: Tensor | None = None  # (num, 1+N, C)
+    x: Tensor | None = None  # a picture's features, (1, 1+N, C), to noise back to time t
+    t: float = 0.0
+    kept: Tensor | None = None  # its tokens that must not change, (1+N, 1)
+
+
 def initial_noise(indices: Sequence[int], shape: Shape, seed: int, coupled: bool = True) -> Tensor:
     """Each picture has a generator of its own, so the batch and the process it lands in do not matter."""
     z = torch.empty(len(indices), 1 + shape.grid**2, shape.channels)
@@ -154,7 +169,7 @@ class Settings:
     """time_shift, uniform, cosine, logsnr_uniform, edm, power2 or logsnr_offset. Default: the first, or the
     last with geork2 from 7 steps."""
     guidance: float | None = None
-    """1 is none. Default: the checkpoint's, which is 3.7 for RiT-XL."""
+    """1 is none, and 0 ignores the class. Default: the checkpoint's, which is 3.7 for RiT-XL."""
     cls_guidance: float | None = None
     """The scale for the [CLS] token. Default: --guidance."""
     interval: tuple[float, float] | None = None
@@ -194,17 +209,18 @@ class Settings:
         """For the patches, and for [CLS]."""
         patches = spec.guidance if self.guidance is None else self.guidance
         cls = patches if self.cls_guidance is None else self.cls_guidance
-        interval = self.interval or spec.interval
+        interval = self.interval or (spec.interval if patches else (0.0, 1.0))  # 0 never tells the class
         return Scale(patches, interval), Scale(cls, self.cls_interval or interval)
 
 
 @torch.no_grad()
 def generate(
-    model: RiT, spec: Spec, z: Tensor, y: Tensor, settings: Settings, start: float = 0.0
+    model: RiT, spec: Spec, z: Tensor, y: Tensor, settings: Settings, start: Start | None = None
 ) -> tuple[Tensor, int]:
-    """Carry z from time `start` to standardised features. Also returns the network passes a picture."""
+    """Carry z to standardised features. Also returns the network passes a picture."""
+    start = start or Start()
     steps, schedule = settings.grid()
-    times = time_grid(schedule, steps, spec.shift, start)
+    times = time_grid(schedule, steps, spec.shift, start.t)
     rows = []
 
     def network(z: Tensor, t: Tensor, y: Tensor) -> Tensor:
@@ -212,6 +228,8 @@ def generate(
         return model(z, t, y)
 
     velocity = guided(network, y, spec, *settings.scales(spec))
+    if start.x is not None and start.kept is not None:
+        velocity = holding(velocity, start.x.to(z), start.kept.to(z.device))
     with devices.autocast(z.device, settings.bf16):
         if settings.solver == "geork2":  # it skips the blocks in most calls, so it counts its own passes
             import geork2
@@ -226,18 +244,21 @@ def draw(
     indices: Sequence[int],
     labels: list[int],
     settings: Settings,
-    source: Tensor | None = None,
-    t: float = 0.0,
+    start: Start | None = None,
 ) -> tuple[Tensor, int]:
-    """`generate` these pictures of a set: from noise, or from the features `source` noised back to time t."""
-    z = initial_noise(indices, loaded.spec.shape, settings.seed, settings.coupled).to(loaded.device)
-    if source is not None:
-        z = torch.lerp(z, source.to(z), t)
+    """`generate` these pictures of a set."""
+    start = start or Start()
+    if start.noise is None:
+        z = initial_noise(indices, loaded.spec.shape, settings.seed, settings.coupled).to(loaded.device)
+    else:
+        z = start.noise[list(indices)].to(loaded.device, torch.float32)
+    if start.x is not None:
+        z = torch.lerp(z, start.x.to(z), start.t)
     classes = torch.tensor([labels[index] for index in indices], device=loaded.device)
     with torch.random.fork_rng([z.device] if z.is_cuda else []):
         torch.manual_seed(hash((settings.seed, indices[0])))  # for a fork that draws more noise on the way
         y = flow.condition(classes, lambda: loaded.examples(indices, labels, settings.seed))
-        x, passes = generate(loaded.model, loaded.spec, z, y, settings, t)
+        x, passes = generate(loaded.model, loaded.spec, z, y, settings, start)
     require(x.isfinite().all(), "the samples are not finite: check the weights and the guidance scale")
     return x, passes
 

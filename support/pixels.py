@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 
 from support.errors import reading, require
@@ -172,6 +173,25 @@ def load_one(picture: str | Path | Image.Image, size: int) -> torch.Tensor:
     open_heic()
     with reading(path, "an image"):
         return torch.tensor(prepare(path, size))
+
+
+def masked_patches(mask: Any, picture: str | Path | Image.Image, grid: int) -> torch.Tensor:
+    """Which patches of the picture's crop a mask of the whole picture touches, (N,). White is true."""
+    if isinstance(mask, Image.Image):
+        mask = np.asarray(upright(mask).convert("LA"), np.float32).prod(axis=2)  # transparent is false
+    require(isinstance(mask, np.ndarray | torch.Tensor), "a mask must be an array, a tensor or a PIL image")
+    values = torch.as_tensor(mask.copy() if isinstance(mask, np.ndarray) else mask).cpu().float()
+    with opened(picture if isinstance(picture, Image.Image) else Path(picture).expanduser()) as image:
+        width, height = upright(image).size
+    needed = f"the mask must have the picture's shape, {(height, width)}"
+    require(values.shape == (height, width), f"{needed}, not {tuple(values.shape)}")
+    side = min(height, width)
+    centre = values[(height - side) // 2 :, (width - side) // 2 :][:side, :side]
+    patches = F.adaptive_max_pool2d(centre[None], grid).flatten() > values.max() / 2
+    require(
+        patches.any(), "the mask is true nowhere in the picture's centre square, which is all that is drawn"
+    )
+    return patches
 
 
 def open_heic() -> None:

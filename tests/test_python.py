@@ -74,6 +74,46 @@ def test_a_variation_goes_from_a_fresh_sample_to_the_picture_itself(pipeline, so
     assert gaps[0] > gaps[1] > gaps[2] and gaps[2] < 0.5
 
 
+@pytest.mark.parametrize("solver", [*sample.SOLVERS, "geork2"])
+def test_a_mask_keeps_the_features_outside_it(tiny, monkeypatch, solver):
+    known = torch.randn(1, 17, 24, generator=torch.Generator().manual_seed(0))
+    monkeypatch.setattr(tiny, "encode", lambda _: known)
+    monkeypatch.setattr(tiny, "decode", lambda x, batch: list(x))
+    mask = np.zeros((80, 120), bool)  # the crop is columns 20 to 100, in patches of 20
+    mask[25:35, 60:81] = True
+    mask[:, :20] = True
+    picture = Image.new("RGB", (120, 80))
+    soft = Image.fromarray(np.where(mask, 250, 5).astype(np.uint8))
+    painted = Image.new("RGBA", picture.size, "white")
+    painted.putalpha(Image.fromarray(mask))
+    for form in (mask, torch.tensor(mask).float(), Image.fromarray(mask), soft, painted):
+        (x,) = tiny.vary(picture, 1, mask=form, num=1, steps=4, solver=solver, bf16=False)
+        assert ((x - known[0]).abs().amax(dim=1) > 1e-4).nonzero().flatten().tolist() == [0, 1 + 6, 1 + 7]
+    for form, cause in ((mask.T, r"shape, \(80, 120\)"), (mask & False, "nowhere"), ("mask.png", "an array")):
+        with pytest.raises(nanorit.UserError, match=cause):
+            tiny.vary(picture, mask=form)
+
+
+def test_features_come_out_and_noise_goes_in(tiny):
+    x = tiny.features([1, 2], num=3, steps=2, batch=2)
+    assert tiny.decode(x, batch=2) == tiny.sample([1, 2], num=3, steps=2, batch=2)
+    noise = torch.randn(3, *tiny.shape, generator=torch.Generator().manual_seed(0))
+    one_step = tiny.features([1, 2], noise.numpy(), steps=1, guidance=1, batch=2, bf16=False)
+    expected = tiny.model(noise, torch.zeros(3), torch.tensor([1, 2, 1]))
+    torch.testing.assert_close(one_step, expected, atol=1e-5, rtol=1e-5)
+
+
+def test_guidance_0_ignores_the_class(tiny):
+    noise = torch.randn(1, *tiny.shape, generator=torch.Generator().manual_seed(0))
+    first, second = (tiny.features(y, noise, steps=4, guidance=0, bf16=False) for y in (1, 2))
+    assert first.equal(second) and not first.equal(tiny.features(1, noise, steps=4, bf16=False))
+
+
+def test_a_grid_is_filled_row_by_row():
+    sheet = nanorit.grid((Image.new("L", (4, 3), level) for level in (0, 50, 100)), columns=2)
+    assert np.array(sheet)[::3, ::4, 0].tolist() == [[0, 50], [100, 255]] and sheet.size == (8, 6)
+
+
 def test_a_later_start_keeps_the_rest_of_the_grid():
     assert sample.time_grid("uniform", 4, 1, start=0.3) == [0.3, 0.5, 0.75, 1]
     assert sample.time_grid("uniform", 4, 1, start=0.499) == [0.499, 0.75, 1]  # never a tiny first step
@@ -136,6 +176,8 @@ def test_an_official_checkpoint_saves_as_a_whole_run(tiny):
         (lambda rit: rit.encode([TINY]), "cannot read"),
         (lambda rit: rit.encode([]), "no pictures"),
         (lambda rit: rit.decode(torch.zeros(17, 24)), r"shape \(B, 17, 24\)"),
+        (lambda rit: rit.sample(noise=torch.zeros(2, 17, 24), num=3), "num is its length"),
+        (lambda rit: nanorit.grid([]), "list of PIL"),
         (lambda rit: nanorit.load(TINY, weights="best"), "not one of"),
     ],
 )
