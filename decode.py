@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import scipy
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -15,6 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from encode import Encoder
 from support import cli, decoders, devices, pretrained
+from support.batches import spread
 from support.cache import Cache
 from support.cli import Stop
 from support.decoder_fit import Pairs, Unfinished
@@ -24,13 +26,13 @@ from support.errors import require, require_at_least
 from support.files import exclusive
 from support.muon import Muon
 
-FEATURE_NOISE = 0.8  # generated features are imperfect, so the fit sees up to this many deviations of noise
+FEATURE_NOISE = 1.0  # at most, in deviations: see `Fit.roughen`
 WINDOW = 6  # tokens each way. Larger pictures are painted and judged one random window at a time
 LAYERS = [2, 5, 8, 11]  # the critic's blocks whose outputs are compared
 CLS_WEIGHT = 0.25
-DEEP_FROM = 0.35  # until this share of the fit, the critic runs only its first blocks, at half the cost
+DEEP_FROM = 0.25  # until this share of the fit, the critic runs only its first blocks, at half the cost
 ADVERSARIAL_WEIGHT = 0.2  # at the end; it grows from 0
-LONG_FIT = 2500  # steps. A shorter fit weighs the pixels more, or it would have textures before it has shapes
+CRITIC_LIMIT = 100  # times the pixel loss's gradient, which alone holds the colours: DINOv2 hardly sees them
 WARMUP = 20
 SAVE_EVERY = 200
 WATCHED = 32  # held-out images that are scored at each save
@@ -96,13 +98,39 @@ class Critic(nn.Module):
         layers = LAYERS if deep else LAYERS[:1]
         fake = self.features(square(image, top, left, side), layers)
         real = self.features(square(target, top, left, side), layers)
-        perceptual = F.mse_loss(fake, real) + CLS_WEIGHT * F.mse_loss(fake[-1, :, 0], real[-1, :, 0])
+        errors = (fake - real).square().mean(dim=3)  # (layers, B, tokens)
+        first = errors[0].mean(dim=1) + CLS_WEIGHT * errors[0, :, 0]
+        every = errors.mean(dim=(0, 2)) + CLS_WEIGHT * errors[-1, :, 0]
+        # The deep blocks and the heads ask for texture. On flat art they would stamp a detail on every token.
+        weight = texture(target)
+        perceptual = torch.lerp(first, every, weight).mean()
+        adversarial = -(weight * self.realness(fake).mean(dim=(0, 2, 3))).mean()
         hinge = F.relu(1 + self.realness(fake.detach())).mean() + F.relu(1 - self.realness(real)).mean()
-        return perceptual, -self.realness(fake).mean(), hinge
+        return perceptual, adversarial, hinge
+
+
+def texture(image: Tensor) -> Tensor:
+    """Near 1 for a photo and near 0 for flat art, (B,), by the share of pixels that differ from the next."""
+    return image.diff(dim=3).any(dim=1).float().mean(dim=(1, 2)) ** 3
+
+
+def limited(image: Tensor) -> Tensor:
+    """The same pictures, but each one's gradient through them is cut down to the critic's limit."""
+    pixel_gradient = image[0].numel() ** 0.5 / image.numel()  # the length of a mean absolute error's
+    image = image.clone()
+    image.register_hook(lambda gradient: gradient.renorm(2, 0, CRITIC_LIMIT * pixel_gradient))
+    return image
 
 
 def square(image: Tensor, top: int, left: int, side: int) -> Tensor:
     return image[..., top : top + side, left : left + side]
+
+
+def principal_components(cache: Cache) -> tuple[Tensor, Tensor]:
+    """Of the standardised tokens: their variances, (C,), and their directions as columns, (C, C)."""
+    tokens = cache.stats.standardize(cache.read(spread(len(cache), 256))).flatten(0, 1)
+    variances, directions = scipy.linalg.eigh(tokens.double().T.cov().numpy())
+    return torch.tensor(variances).float().clamp_min(0), torch.tensor(directions).float()
 
 
 class Fit:
@@ -113,6 +141,8 @@ class Fit:
         self.decoder.mean = cache.stats.mean
         self.decoder.var = cache.stats.var
         self.decoder.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.stats = cache.stats.to(device)
+        self.variances, self.directions = (part.to(device) for part in principal_components(cache))
         self.window = min(self.decoder.shape.grid, WINDOW)
         self.critic = Critic(self.window * PATCH).to(device)
         self.nets = nn.ModuleDict({"decoder": self.decoder, "heads": self.critic.heads})
@@ -123,21 +153,30 @@ class Fit:
         self.scheduled = [adam(rest, betas=(0.9, 0.95)), Muon(matrices, lr=0.01)]
         self.optimizers = [*self.scheduled, adam(self.critic.heads.parameters(), betas=(0.0, 0.99))]
 
+    def roughen(self, features: Tensor) -> Tensor:
+        """Make real features like generated ones, whose rarer directions are faint and partly wrong.
+
+        A small network's features are its best guess from a noisy state. These are the best linear guess.
+        """
+        x = self.stats.standardize(features)
+        level = FEATURE_NOISE * torch.rand(len(x), 1, 1, device=self.device)
+        noisy = x @ self.directions + level * torch.randn_like(x)
+        trusted = self.variances / (self.variances + level**2).clamp_min(1e-9)
+        return self.stats.restore((trusted * noisy) @ self.directions.T)
+
     def update(self, features: Tensor, target: Tensor, step: int, steps: int, bf16: bool) -> Tensor:
         """One step of the decoder and one of the critic's heads. Returns the decoder's loss."""
         torch.manual_seed(step)  # so a resumed fit draws what an unbroken one would
-        features = features.to(self.device)
-        level = FEATURE_NOISE * torch.rand(len(features), 1, 1, device=self.device)
-        features = features + level * self.decoder.var.sqrt() * torch.randn_like(features)
+        features = self.roughen(features.to(self.device))
         top, left = torch.randint(self.decoder.shape.grid - self.window + 1, (2,)).tolist()
         target = square(target.to(self.device), top * PATCH, left * PATCH, self.window * PATCH)
+        deep = step >= DEEP_FROM * steps
         # On so few tokens, a CPU's fused attention has a very slow backward pass in bfloat16.
         with devices.autocast(self.device, bf16), sdpa_kernel(SDPBackend.MATH):
             layout = self.decoder.train().layout(features)
             image = self.decoder.paint(square(layout, top, left, self.window))
-            perceptual, adversarial, hinge = self.critic(image, target, deep=step >= DEEP_FROM * steps)
-        pixel = max(LONG_FIT / steps, 1) * F.l1_loss(image, target)
-        loss = pixel + perceptual + ADVERSARIAL_WEIGHT * step / steps * adversarial
+            perceptual, adversarial, hinge = self.critic(limited(image), target, deep)
+        loss = F.l1_loss(image, target) + perceptual + ADVERSARIAL_WEIGHT * step / steps * adversarial
         loss.backward(inputs=list(self.decoder.parameters()))
         hinge.backward()
         share = min((step + 1) / WARMUP, 2 * (1 - step / steps), 1)  # it falls to 0 over the second half

@@ -34,7 +34,7 @@ class Config:
     out: Path = Path("out/demo")
     """A folder that already holds a demo keeps its size and recipe."""
     images: Path = IMAGES
-    """A folder, or any source in docs/images.md."""
+    """A folder, or any source in docs/your-data.md."""
     size: int | None = None
     """Side of the pictures, which also chooses the recipe. Default: 64 for small grey images, else 256 with
     CUDA, else 128 for small colour images and 96 for larger ones."""
@@ -60,8 +60,8 @@ TINY = Recipe(f"{NANO} --batch 32 --lr 3e-3", model_steps=1500, decoder_steps=60
 MEDIUM = Recipe(
     # [CLS] counts about as much as one of the 36 patches. At the paper's 0.2 it would count as seven.
     f"{NANO} --batch 64 --lr 4e-3 --optimizer muon --cls-weight 0.04",
-    model_steps=2200,
-    decoder_steps=2800,
+    model_steps=3200,
+    decoder_steps=2350,
 )
 LARGE = Recipe(
     "--model xs --decay --batch 128 --lr 2e-3 --optimizer muon --eval-every 1000",

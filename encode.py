@@ -32,7 +32,7 @@ ENCODERS = {  # any plain timm ViT with a class token
 @dataclass
 class Config:
     images: Path
-    """A folder, an .npz, parquet or WebDataset shards, or hf:NAME. docs/images.md has the layouts."""
+    """A folder, an .npz, parquet or WebDataset shards, or hf:NAME. docs/your-data.md has the layouts."""
     out: Path = Path("cache")
     size: int = 256
     """Side of the pictures, a multiple of 16."""

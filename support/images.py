@@ -1,4 +1,4 @@
-"""The one image loader: any source as square 8-bit RGB crops with labels. docs/images.md lists them."""
+"""The one image loader: any source as square 8-bit RGB crops with labels. docs/your-data.md lists them."""
 
 import hashlib
 import os

@@ -170,3 +170,25 @@ def test_a_fit_that_collapses_ends_on_its_best_weights(bare, monkeypatch, interr
     assert result["step"] == 1 and all(
         value.equal(good[key].float()) for key, value in kept.named_parameters()
     )
+
+
+def test_the_critic_cannot_outweigh_the_pixels_by_more_than_its_limit():
+    image = torch.rand(2, 3, 8, 8, requires_grad=True)
+    (pixel,) = torch.autograd.grad(torch.nn.functional.l1_loss(image, image.detach() + 1), image)
+    push = torch.tensor([1e3, 1e-3]).view(2, 1, 1, 1).expand_as(image)
+    (critic,) = torch.autograd.grad(decode.limited(image), image, push)
+    assert critic[0].norm() / pixel[0].norm() == pytest.approx(decode.CRITIC_LIMIT, rel=1e-3)
+    assert critic[1].equal(push[1])
+
+
+def test_flat_art_has_no_texture_and_grain_has():
+    flag = torch.zeros(3, 96, 96)
+    flag[0, :, 30:60] = 1
+    grain = torch.randint(256, (3, 96, 96), generator=torch.Generator().manual_seed(0)) / 255
+    assert decode.texture(torch.stack([flag, grain])).tolist() == pytest.approx([0, 1], abs=0.01)
+
+
+def test_roughened_features_are_nearer_to_the_real_ones_than_noisy_ones_are(bare):
+    fit, real = decode.Fit(bare, 32, 1, torch.device("cpu")), bare.read(np.arange(24).repeat(20)).float()
+    error = (bare.stats.standardize(fit.roughen(real)) - bare.stats.standardize(real)).square().mean()
+    assert 0.01 < error < 0.5 * decode.FEATURE_NOISE**2 / 3  # the last is the noise's own mean square
