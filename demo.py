@@ -19,7 +19,7 @@ import train
 from support import checkpoint, cli, decoders, devices, official
 from support.batches import spread
 from support.cache import FORMAT, Cache
-from support.decoder_fit import Pairs
+from support.decoder_fit import FIT_STATE, Pairs
 from support.errors import require, require_at_least
 from support.files import read_json, read_metadata
 from support.images import Images
@@ -119,10 +119,10 @@ def stage(script: ModuleType, *flags: object) -> dict[str, Any]:
     return script.main(cli.parse(script.Config, args=arguments))
 
 
-def show_limit(folder: Path, run: Path) -> tuple[Path, float]:
+def show_limit(folder: Path) -> tuple[Path, float]:
     """The sheet of what the decoder keeps of real images, and its PSNR on some that it was not fitted on."""
     cache = Cache(folder)
-    decoder = decoders.read(checkpoint.decoder_of(run), cache.encoder, cache.size).to(devices.best())
+    decoder = decoders.read(decoders.first_in(folder), cache.encoder, cache.size).to(devices.best())
     held_out = Pairs(cache, None, batch=1).held_out()
     return folder / "reconstructions.png", decode.psnr(decoder, *held_out)
 
@@ -144,14 +144,19 @@ def main(config: Config) -> dict[str, Any]:
     recipe = choose_recipe(size, len(images))
     if config.steps:
         recipe = replace(recipe, decoder_steps=config.steps, model_steps=config.steps)
-    require_no_trial(cache, run, recipe, share=1 if config.steps else 0.5)
+    least = 1 if config.steps else 0.5  # of the steps, so that a demo of another release still counts
+    require_no_trial(cache, run, recipe, least)
     cli.say(f"{len(images)} images at {size} pixels on {devices.best().type}. --size chooses another")
 
     precision = [] if config.bf16 else ["--no-bf16"]
     source = os.path.relpath(IMAGES) if config.images == IMAGES else config.images
     stage(encode, "--images", source, "--out", cache, "--size", size, *([] if flip else ["--no-flip"]))
     if not decoders.first_in(cache) and not official.has_decoder(encode.Config.encoder, size):
-        stage(decode, "--cache", cache, *recipe.decoding.split(), "--steps", recipe.decoder_steps, *precision)
+        decoding = f"--steps {recipe.decoder_steps} {recipe.decoding}"
+        if (cache / FIT_STATE).exists() and not config.steps:  # a fit that was begun keeps its flags
+            decoding = read_metadata(cache / FIT_STATE)["settings"]
+        stage(decode, "--cache", cache, *decoding.split(), *precision)
+        require_no_trial(cache, run, recipe, least)
     training = f"{recipe.training} {recipe.guidance} --steps {recipe.model_steps}".split()
     if (run / checkpoint.STATE).exists():  # which has its own flags
         training = training[-2:] if config.steps else []
@@ -159,7 +164,7 @@ def main(config: Config) -> dict[str, Any]:
     out = next(path for n in range(1, 10**6) if not (path := config.out / f"samples-{n}").exists())
     stage(sample, "--ckpt", run, "--out", out, *precision)
 
-    sheet, psnr = show_limit(cache, run)
+    sheet, psnr = show_limit(cache)
     cli.say(f"\nThe decoder's limit: {sheet}, real images encoded and decoded. Held-out PSNR: {psnr:.1f} dB")
     cli.say(f"The model's limit: {out / 'grid.png'}, new pictures. They can be no sharper than those")
     return {"run": run, "loss": trained.get("loss"), "grid": out / "grid.png", "sheet": sheet, "psnr": psnr}

@@ -66,6 +66,8 @@ def settings_for(classes: Classes, options: dict[str, Any]) -> Settings:
     values = {name: plain(value) for name, value in options.items()}
     for name, value in values.items():
         require(name in known, f"unknown setting '{name}'. Choose from {', '.join(known)}")
+        if name.endswith("interval") and value is not None:
+            require(np.shape(value) == (2,), f"{name} must be two times, not {value}")
         if name in ("num", "steps", "seed", "batch"):
             require(isinstance(value, int), f"{name} must be a whole number, not {value}")
     names = [classes] if isinstance(plain(classes), str | int) else plain(classes)
@@ -155,9 +157,10 @@ class Pipeline:
             checkpoint.export(folder, self.loaded, decoder)
 
     def _states(self, values: Array, name: str) -> Tensor:
-        x = torch.as_tensor(values)
+        x = torch.as_tensor(np.ascontiguousarray(values) if isinstance(values, np.ndarray) else values)
         needed = "{} must have shape (B, {}, {})".format(name, *self.shape)
         require(x.shape[1:] == self.shape and len(x), f"{needed}, not {tuple(x.shape)}")
+        require(x.isfinite().all(), f"{name} must be finite")
         return x
 
     def _from_noise(
@@ -177,9 +180,9 @@ class Pipeline:
         return [picture for x in self._draw(settings, start) for picture in self.decode(x, settings.batch)]
 
 
-def grid(pictures: Iterable[Image.Image], columns: int = 8) -> Image.Image:
+def grid(pictures: Iterable[Image.Image] | Image.Image, columns: int = 8) -> Image.Image:
     """One image, which a notebook shows."""
-    pictures = list(pictures)
+    pictures = [pictures] if isinstance(pictures, Image.Image) else list(pictures)
     require(
         pictures and all(isinstance(one, Image.Image) for one in pictures), "grid takes a list of PIL images"
     )

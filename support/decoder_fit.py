@@ -18,6 +18,7 @@ from support.images import Images
 
 POOL_BYTES = 2**27  # of pixels in memory at once
 LEAST_ROUND = 400  # steps through all lots, or a GPU would spend its time reading a few of them again
+FIT_STATE = "fit/state.safetensors"  # in the cache
 BEST = "best."  # starts the names of those weights in the saved state
 
 
@@ -81,7 +82,7 @@ class Unfinished:
 
     def __init__(self, cache: Path, settings: str) -> None:
         """`step` is where the fit goes on from: 0, unless one was saved."""
-        self.path = cache / "fit" / "state.safetensors"
+        self.path = cache / FIT_STATE
         self.settings = settings
         saved: Any = read_metadata(self.path) if self.path.exists() else {"settings": settings, "step": 0}
         self.step = saved["step"]

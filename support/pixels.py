@@ -178,7 +178,9 @@ def load_one(picture: str | Path | Image.Image, size: int) -> torch.Tensor:
 def masked_patches(mask: Any, picture: str | Path | Image.Image, grid: int) -> torch.Tensor:
     """Which patches of the picture's crop a mask of the whole picture touches, (N,). White is true."""
     if isinstance(mask, Image.Image):
-        mask = np.asarray(upright(mask).convert("LA"), np.float32).prod(axis=2)  # transparent is false
+        mask = (
+            np.asarray(upright(mask).convert("LA"), np.float32).prod(axis=2) / 255**2
+        )  # transparent is false
     require(isinstance(mask, np.ndarray | torch.Tensor), "a mask must be an array, a tensor or a PIL image")
     values = torch.as_tensor(mask.copy() if isinstance(mask, np.ndarray) else mask).cpu().float()
     with opened(picture if isinstance(picture, Image.Image) else Path(picture).expanduser()) as image:
@@ -187,10 +189,8 @@ def masked_patches(mask: Any, picture: str | Path | Image.Image, grid: int) -> t
     require(values.shape == (height, width), f"{needed}, not {tuple(values.shape)}")
     side = min(height, width)
     centre = values[(height - side) // 2 :, (width - side) // 2 :][:side, :side]
-    patches = F.adaptive_max_pool2d(centre[None], grid).flatten() > values.max() / 2
-    require(
-        patches.any(), "the mask is true nowhere in the picture's centre square, which is all that is drawn"
-    )
+    patches = F.adaptive_max_pool2d(centre[None], grid).flatten() > 0.5
+    require(patches.any(), "the mask is true, or white, nowhere in the picture's centre square")
     return patches
 
 

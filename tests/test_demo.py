@@ -19,7 +19,9 @@ import encode
 import sample
 import train
 from support import devices, official
+from support.decoder_fit import FIT_STATE
 from support.errors import UserError
+from support.files import write_tensors
 
 
 def commands(said):
@@ -89,6 +91,8 @@ def test_a_folder_keeps_its_recipe_on_another_machine(planned, first, second):
     size = int(begun["encode.py"].split()[-1])
     Path("out/demo/cache/cache.json").write_text(json.dumps({"format": 1, "size": size, "flip": True}))
     assert planned(*noise(20, 70), device=second) == begun
+    write_tensors(Path("out/demo/cache", FIT_STATE), {}, {"settings": "--steps 777 --batch 2", "step": 5})
+    assert planned(*noise(20, 70), device=second)["decode.py"].endswith("--steps 777 --batch 2")
     with pytest.raises(UserError, match=f"holds a demo of size {size}"):
         planned(*noise(20, 70), "--size", 64)
 

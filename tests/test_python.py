@@ -86,7 +86,7 @@ def test_a_mask_keeps_the_features_outside_it(tiny, monkeypatch, solver):
     soft = Image.fromarray(np.where(mask, 250, 5).astype(np.uint8))
     painted = Image.new("RGBA", picture.size, "white")
     painted.putalpha(Image.fromarray(mask))
-    for form in (mask, torch.tensor(mask).float(), Image.fromarray(mask), soft, painted):
+    for form in (mask, torch.tensor(mask) * torch.arange(120), Image.fromarray(mask), soft, painted):
         (x,) = tiny.vary(picture, 1, mask=form, num=1, steps=4, solver=solver, bf16=False)
         assert ((x - known[0]).abs().amax(dim=1) > 1e-4).nonzero().flatten().tolist() == [0, 1 + 6, 1 + 7]
     for form, cause in ((mask.T, r"shape, \(80, 120\)"), (mask & False, "nowhere"), ("mask.png", "an array")):
@@ -177,6 +177,8 @@ def test_an_official_checkpoint_saves_as_a_whole_run(tiny):
         (lambda rit: rit.encode([]), "no pictures"),
         (lambda rit: rit.decode(torch.zeros(17, 24)), r"shape \(B, 17, 24\)"),
         (lambda rit: rit.sample(noise=torch.zeros(2, 17, 24), num=3), "num is its length"),
+        (lambda rit: rit.sample(noise=torch.full((1, 17, 24), torch.nan)), "noise must be finite"),
+        (lambda rit: rit.sample(interval=(0,)), "two times"),
         (lambda rit: nanorit.grid([]), "list of PIL"),
         (lambda rit: nanorit.load(TINY, weights="best"), "not one of"),
     ],
