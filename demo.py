@@ -51,7 +51,7 @@ class Recipe:
     decoder_steps: int
     decoding: str = ""
     # The class is settled before t = 0.1, where the paper's guidance begins.
-    guidance: str = "--guidance 1.5 --interval 0 1"
+    guidance: str = "--guidance 1.3 --interval 0 1"
 
 
 # The shift is RiT-XL's. The formula's 1.2 would spend few steps on the noisy times where the class matters.

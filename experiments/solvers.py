@@ -31,8 +31,7 @@ RIVALS = {  # the solver, and its steps for a budget of velocity evaluations
 class Config(StudyConfig):
     guidance: float | None = None
     budgets: tuple[int, ...] = (5, 10, 25)
-    """Velocity evaluations. Heun also runs its default of 25 steps, on its default grid."""
-    solvers: tuple[str, ...] = tuple(RIVALS)
+    """Velocity evaluations. Heun also runs its default of 25 steps."""
     schedules: tuple[str, ...] = tuple(sample.SCHEDULES)
     out: Path = Path("out/solvers")
 
@@ -50,7 +49,7 @@ def draw(rows: list[dict[str, Any]], converged: float, config: Config) -> None:
             for axis, top, (x, y) in zip(strip, axes, panels, strict=False):
                 axis.sharex(top)
                 axis.sharey(top)
-                for name in config.solvers:
+                for name in RIVALS:
                     points = [(r[x], r[y]) for r in rows if (r["solver"], r["grid"]) == (name, schedule)]
                     style = {"color": "black", "lw": 1.8} if name == "geork2" else {"lw": 1}
                     axis.plot(*zip(*points, strict=True), ".-", label=name, **style)
@@ -63,17 +62,14 @@ def draw(rows: list[dict[str, Any]], converged: float, config: Config) -> None:
 
 def main(config: Config) -> dict[str, Any]:
     errors.require(min(config.budgets, default=0) >= 2, "--budgets must each be at least 2")
-    errors.require(set(config.solvers) <= set(RIVALS), f"--solvers must be among {', '.join(RIVALS)}")
     for schedule in config.schedules:
         sample.Settings(schedule=schedule, guidance=config.guidance).check()
     study = Study(config, config.guidance)
     rows = list[dict[str, Any]]()
     for schedule in config.schedules:
         cli.say(schedule)
-        for name in config.solvers:
-            base, steps_for = RIVALS[name]
-            is_default = (name, schedule) == ("heun", "time_shift")
-            for steps in [*map(steps_for, config.budgets), *([25] if is_default else [])]:
+        for name, (base, steps_for) in RIVALS.items():
+            for steps in [*map(steps_for, config.budgets), *([25] if name == "heun" else [])]:
                 x, passes, seconds = study.draw(replace(base, steps=steps, schedule=schedule))
                 cost = {
                     "grid": schedule,
