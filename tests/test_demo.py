@@ -116,7 +116,7 @@ def test_a_run_of_another_recipe_stays_as_it_is_and_photos_can_be_added(pipeline
 def test_the_demo_prints_commands_that_work_and_can_run_twice(capsys):
     real = np.load(demo.IMAGES)
     np.savez("few.npz", images=real["images"][:40], labels=real["labels"][:40], classes=real["classes"])
-    first = call(demo, "--images", "few.npz", "--steps", 3)
+    first = call(demo, "--images", "few.npz", "--steps", 3, "--size", 32)
     said = capsys.readouterr().err
     printed = commands(said)
     assert list(printed) == ["encode.py", "decode.py", "train.py", "sample.py"]
@@ -125,7 +125,7 @@ def test_the_demo_prints_commands_that_work_and_can_run_twice(capsys):
     )  # the fit's, and at the end
     assert str(first["sheet"]) in said and first["sheet"].exists() and str(first["grid"]) in said
     assert call(train, *printed["train.py"], "--out", "again")["loss"] == first["loss"]
-    second = call(demo, "--images", "few.npz", "--steps", 3)
+    second = call(demo, "--images", "few.npz", "--steps", 3, "--size", 32)
     assert second["grid"] != first["grid"] and second["grid"].read_bytes() == first["grid"].read_bytes()
     assert 0.78 < call(agreement, "--num", 10)["held_out_real"] < 0.88  # as published for linear models
 

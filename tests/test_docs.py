@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 def small_demo(tmp_path_factory):
     root = tmp_path_factory.mktemp("demo")
     make_photos(root / "photos", dict.fromkeys(["daisy", "roses", "sunflowers", "tulips"], 5))
-    call(demo, "--images", root / "photos", "--out", root / "demo", "--steps", 2, "--size", 96)
+    call(demo, "--images", root / "photos", "--out", root / "demo", "--steps", 2, "--size", 64)
     return root
 
 

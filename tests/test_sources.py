@@ -522,7 +522,7 @@ def test_the_demo_says_each_thing_once(capsys):
     put("photos/cover.jpg", jpeg(0))
     put("photos/a/raw.cr2", "")
     put("photos/a/000.png", "damaged")
-    call(demo, "--images", "photos", "--steps", 1)
+    call(demo, "--images", "photos", "--steps", 1, "--size", 32)
     said = capsys.readouterr().err
     assert [said.count(words) for words in ("cover.jpg", "raw.cr2", "000.png", "The labels are")] == [1] * 4
 
