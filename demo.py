@@ -80,10 +80,8 @@ def choose_crop(images: Images, asked: int | None) -> tuple[int, bool]:
         size = SMALL
     elif devices.best().type == "cuda":
         size = 256
-    else:
-        size = (
-            128 if small else 96
-        )  # an icon has fine lines, which need tokens more than a photo's textures do
+    else:  # an icon has fine lines, which need tokens more than a photo's textures do
+        size = 128 if small else 96
     return size if asked is None else asked, not small
 
 
@@ -138,9 +136,8 @@ def main(config: Config) -> dict[str, Any]:
         info = read_json(cache / "cache.json", "a cache", FORMAT)
         size = info["size"]
         flip = info["flip"]
-        require(
-            config.size in (None, size), f"{config.out} holds a demo of size {size}. Choose another --out"
-        )
+        cause = f"{config.out} holds a demo of size {size}"
+        require(config.size in (None, size), f"{cause}. Choose another --out")
     recipe = choose_recipe(size, len(images))
     if config.steps:
         recipe = replace(recipe, decoder_steps=config.steps, model_steps=config.steps)
@@ -159,7 +156,7 @@ def main(config: Config) -> dict[str, Any]:
         require_no_trial(cache, run, recipe, least)
     training = f"{recipe.training} {recipe.guidance} --steps {recipe.model_steps}".split()
     if (run / checkpoint.STATE).exists():  # which has its own flags
-        training = training[-2:] if config.steps else []
+        training = ["--steps", str(config.steps)] if config.steps else []
     trained = stage(train, "--cache", cache, "--out", run, *training, *precision)
     out = next(path for n in range(1, 10**6) if not (path := config.out / f"samples-{n}").exists())
     stage(sample, "--ckpt", run, "--out", out, *precision)
