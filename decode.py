@@ -189,20 +189,24 @@ class Fit:
         return loss.detach()
 
 
-def psnr(decoder: Decoder, features: Tensor, pixels: Tensor) -> float:
-    decoded = torch.cat([decoder.pixels(part) for part in features.split(16)])
+def psnr(decoded: Tensor, pixels: Tensor) -> float:
     return -10 * F.mse_loss(decoded / 255, pixels / 255).clamp_min(1e-10).log10().item()
+
+
+def reconstruct(decoder: Decoder, features: Tensor) -> Tensor:
+    return torch.cat([decoder.pixels(part) for part in features.split(16)])
 
 
 def scores(
     decoder: Decoder, features: Tensor, pixels: Tensor, judge: pretrained.Extractor
 ) -> dict[str, float]:
     """PSNR favours blur. The cosine distance between the judge's features of a pair hardly sees colour."""
+    decoded = reconstruct(decoder, features)
     distances = [
-        1 - F.cosine_similarity(judge(decoder.pixels(part))["pool"], judge(real)["pool"])
-        for part, real in zip(features.split(16), pixels.split(16), strict=True)
+        1 - F.cosine_similarity(judge(part)["pool"], judge(real)["pool"])
+        for part, real in zip(decoded.split(16), pixels.split(16), strict=True)
     ]
-    return {"psnr": psnr(decoder, features, pixels), "feature_distance": torch.cat(distances).mean().item()}
+    return {"psnr": psnr(decoded, pixels), "feature_distance": torch.cat(distances).mean().item()}
 
 
 def error_of(score: dict[str, float]) -> float:

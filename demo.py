@@ -121,8 +121,8 @@ def show_limit(folder: Path) -> tuple[Path, float]:
     """The sheet of what the decoder keeps of real images, and its PSNR on some that it was not fitted on."""
     cache = Cache(folder)
     decoder = decoders.read(decoders.first_in(folder), cache.encoder, cache.size).to(devices.best())
-    held_out = Pairs(cache, None, batch=1).held_out()
-    return folder / "reconstructions.png", decode.psnr(decoder, *held_out)
+    features, pixels = Pairs(cache, None, batch=1).held_out()
+    return folder / "reconstructions.png", decode.psnr(decode.reconstruct(decoder, features), pixels)
 
 
 def main(config: Config) -> dict[str, Any]:

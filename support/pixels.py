@@ -178,9 +178,8 @@ def load_one(picture: str | Path | Image.Image, size: int) -> torch.Tensor:
 def masked_patches(mask: Any, picture: str | Path | Image.Image, grid: int) -> torch.Tensor:
     """Which patches of the picture's crop a mask of the whole picture touches, (N,). White is true."""
     if isinstance(mask, Image.Image):
-        mask = (
-            np.asarray(upright(mask).convert("LA"), np.float32).prod(axis=2) / 255**2
-        )  # transparent is false
+        grey_and_alpha = np.asarray(upright(mask).convert("LA"), np.float32)
+        mask = grey_and_alpha.prod(axis=2) / 255**2  # transparent is false
     require(isinstance(mask, np.ndarray | torch.Tensor), "a mask must be an array, a tensor or a PIL image")
     values = torch.as_tensor(mask.copy() if isinstance(mask, np.ndarray) else mask).cpu().float()
     with opened(picture if isinstance(picture, Image.Image) else Path(picture).expanduser()) as image:

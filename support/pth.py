@@ -110,10 +110,7 @@ class File:
         listed = self.records[record]
         start = 30 + sum(struct.unpack("<HH", raw[26:30].ljust(4)))  # a name and padding follow the header
         contents = memoryview(raw)[start : start + listed.file_size]
-        matches = listed.CRC in (
-            zlib.crc32(contents),
-            0,
-        )  # torch can save without checksums, which are then 0
+        matches = listed.CRC in (zlib.crc32(contents), 0)  # 0 if torch saved it without checksums
         intact = matches and len(contents) == listed.file_size
         require(intact, f"{self.name} is damaged: its {record} fails its checksum")
         return contents
